@@ -8,15 +8,15 @@ from pathlib import Path
 import ukpjax
 
 ROOT = Path(ukpjax.__file__).parent
-BASE = {"_inputs", "_memory", "_progress"}
+BASE = {"_door", "_progress", "_pytrees"}
 # Each part of the core, and the other parts that it may import. Everything else is an edge.
-CORE = {name: set() for name in BASE} | {
+CORE = {name: BASE for name in BASE} | {
     "_linalg": BASE,
     "kernels": BASE | {"_linalg"},
-    "probe": BASE | {"_linalg", "kernels"},
-    "flows": BASE | {"_linalg", "kernels"},
-    "measures": BASE | {"_linalg", "kernels", "probe"},
-    "losses": {"flows"},
+    "_compare": BASE | {"_linalg", "kernels"},
+    "_learn": BASE | {"_linalg", "kernels"},
+    "measures": BASE | {"_linalg", "kernels", "_compare"},
+    "losses": {"_learn"},
 }
 HEAVY = {"torch", "transformers", "pandas", "matplotlib", "sklearn"}
 

@@ -4,22 +4,22 @@
 """
 
 from ukpjax import kernels, losses, measures, storage
-from ukpjax._inputs import ResolutionWarning
-from ukpjax.flows.fitting import fit
-from ukpjax.flows.forecasting import Forecaster, fit_forecaster
-from ukpjax.flows.losses import rho
-from ukpjax.flows.model import Candidate, Model
-from ukpjax.flows.point_flow import PointFlow, flow_points
-from ukpjax.flows.proximal import proximal_l1
-from ukpjax.flows.ridge import KernelRidge, kernel_ridge
-from ukpjax.flows.step import FlowState, flow_init, flow_step
-from ukpjax.flows.training import Learned, learn_kernel
-from ukpjax.probe.all_pairs import pairwise
-from ukpjax.probe.comparisons import Reference, reference
-from ukpjax.probe.diagnosis import Diagnosis, diagnose
-from ukpjax.probe.distances import distance, squared_distance
-from ukpjax.probe.explanations import Explanation, explain
-from ukpjax.probe.fingerprints import Fingerprint, fingerprint, fingerprint_error
+from ukpjax._compare.all_pairs import pairwise
+from ukpjax._compare.comparisons import Reference, reference
+from ukpjax._compare.diagnosis import Diagnosis, diagnose
+from ukpjax._compare.distances import distance, squared_distance
+from ukpjax._compare.explanations import Explanation, explain
+from ukpjax._compare.fingerprints import Fingerprint, fingerprint, fingerprint_error
+from ukpjax._door import ResolutionWarning
+from ukpjax._learn.fitting import fit
+from ukpjax._learn.forecasting import Forecaster, fit_forecaster
+from ukpjax._learn.losses import rho
+from ukpjax._learn.model import Candidate, Model
+from ukpjax._learn.point_flow import PointFlow, flow_points
+from ukpjax._learn.proximal import proximal_l1
+from ukpjax._learn.ridge import KernelRidge, kernel_ridge
+from ukpjax._learn.step import FlowState, flow_init, flow_step
+from ukpjax._learn.training import Learned, learn_kernel
 from ukpjax.storage import learn_with_checkpoints, load, save
 
 __version__ = "0.1.0"

@@ -9,8 +9,8 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from ukpjax.flows.fitting import fit
-from ukpjax.flows.losses import Loss, marginal_likelihood, rho
+from ukpjax._learn.fitting import fit
+from ukpjax._learn.losses import Loss, marginal_likelihood, rho
 from ukpjax.kernels import Kernel
 
 __all__ = ["KernelFlowClassifier", "KernelFlowRegressor"]

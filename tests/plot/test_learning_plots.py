@@ -5,7 +5,7 @@ import pytest
 from matplotlib import pyplot
 
 from ukpjax import kernels, plot
-from ukpjax.flows.model import Candidate
+from ukpjax._learn.model import Candidate
 
 
 def candidate(theta, l1, code_length):

@@ -10,15 +10,6 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 
-def check_mesh(mesh: Any) -> None:
-    """Refuse anything but a mesh or None."""
-    if mesh is not None and not isinstance(mesh, Mesh):
-        raise TypeError(
-            f"`mesh` is a {type(mesh).__name__}. Pass a `jax.sharding.Mesh`, such as "
-            "`jax.make_mesh((jax.device_count(),), ('devices',))`."
-        )
-
-
 def spread(function: Callable[[Any, Any], Any], batch: Any, shared: Any, mesh: Mesh | None) -> Any:
     """`function(batch, shared)`, with each device taking a share of the leading axis.
 

@@ -10,9 +10,9 @@ import numpy as np
 
 import ukpjax
 from ukpjax import kernels, storage
-from ukpjax._inputs import as_rows
+from ukpjax._compare.fingerprints import Fingerprint, fingerprint_error
+from ukpjax._door import as_rows
 from ukpjax.cli import _files, _options
-from ukpjax.probe.fingerprints import Fingerprint, fingerprint_error
 
 _DETAILS = """\
 Row i of every representation must describe the same input; widths may differ.

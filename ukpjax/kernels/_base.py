@@ -13,12 +13,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._inputs import AnyArray, as_rows, is_concrete
+from ukpjax._door import AnyArray, as_rows, is_concrete
+from ukpjax._pytrees import Pytree
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import for_evaluation, from_log, parameter_name, to_log, unfrozen
 
 
-class Kernel(eqx.Module):
+class Kernel(Pytree):
     """A positive definite kernel. Call it for Gram matrices; combine with `+` and `*`.
 
     For a kernel of your own, subclass this and define `gram`. Its array fields are trained, so
@@ -31,7 +32,7 @@ class Kernel(eqx.Module):
 
     def __call__(self, x: ArrayLike, y: ArrayLike | None = None) -> Float[Array, "n m"]:
         """The Gram matrix of the rows of `x` against those of `y`, or against themselves."""
-        return _gram(self, *checked_pair(x, y, self._shift_invariant()))
+        return _gram(self, *checked_pair(x, y, self))
 
     def diag(self, x: ArrayLike) -> Float[Array, " n"]:
         """`k(xᵢ, xᵢ)` for each row, without the Gram matrix."""
@@ -64,7 +65,8 @@ class Kernel(eqx.Module):
         return Product(_operands(Product, other, self))
 
     def _evaluate(self, pairs: Pairs) -> Float[Array, "n m"]:
-        out = self.gram(pairs.x, pairs.other)
+        with jax.default_matmul_precision("highest"):
+            out = self.gram(pairs.x, pairs.other)
         expected = (len(pairs.x), len(pairs.other))
         if jnp.shape(out) != expected:
             raise ValueError(
@@ -76,23 +78,33 @@ class Kernel(eqx.Module):
     def _evaluate_diagonal(self, x: Float[Array, "n d"]) -> Float[Array, " n"]:
         return jax.vmap(lambda row: self._evaluate(Pairs(row[None], None))[0, 0])(x)
 
-    def _shift_invariant(self) -> bool:
-        """Whether the kernel is known to depend on `x − y` alone."""
-        return False
+    def _shiftable(self, width: int) -> np.ndarray:
+        """The columns in which the kernel is known to see differences alone."""
+        return np.zeros(width, bool)
 
 
 class SharingKernel(Kernel):
     """A built-in kernel, which reads the distances that it shares with other terms."""
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.gram is not SharingKernel.gram:  # What is known of the parent no longer holds.
+            for name in ("_evaluate", "_evaluate_diagonal", "_shiftable"):
+                setattr(cls, name, vars(Kernel)[name])
+
     def gram(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
-        return self(x, None if y is x else y)
+        built_in: Any = next(
+            cls for cls in type(self).__mro__ if getattr(cls, "gram", None) is SharingKernel.gram
+        )
+        pairs = common_pairs(*checked_pair(x, y, self))
+        return built_in._evaluate(for_evaluation(self, pairs.x.dtype), pairs)
 
     @abc.abstractmethod
     def _evaluate(self, pairs: Pairs) -> Float[Array, "n m"]: ...
 
 
-def checked_pair(x: Any, y: Any, shift: bool) -> tuple[AnyArray, AnyArray | None]:
-    """Two sets of rows of one width. With `shift`, float64 host data loses its offset."""
+def checked_pair(x: Any, y: Any, kernel: Kernel) -> tuple[AnyArray, AnyArray | None]:
+    """Two sets of rows of one width. Float64 host data loses the offset that `kernel` ignores."""
     u = as_rows(x, "x")
     v = u if y is None or y is x else as_rows(y, "y")
     if u.shape[1] != v.shape[1]:
@@ -100,7 +112,7 @@ def checked_pair(x: Any, y: Any, shift: bool) -> tuple[AnyArray, AnyArray | None
             f"`x` and `y` need the same columns, but have shapes {u.shape}, {v.shape}."
         )
     on_host = all(isinstance(rows, np.ndarray) and rows.dtype == np.float64 for rows in (u, v))
-    centre = v.mean(axis=0) if shift and on_host and len(v) else None
+    centre = v.mean(axis=0) * kernel._shiftable(v.shape[1]) if on_host and len(v) else None
     if v is u:
         return (u if centre is None else u - centre), None
     return (u, v) if centre is None else (u - centre, v - centre)
@@ -146,8 +158,8 @@ class Constant(SharingKernel):
     def _evaluate(self, pairs: Pairs) -> Array:
         return jnp.broadcast_to(self.value, (len(pairs.x), len(pairs.other)))
 
-    def _shift_invariant(self) -> bool:
-        return True
+    def _shiftable(self, width: int) -> np.ndarray:
+        return np.ones(width, bool)
 
 
 class Combination(SharingKernel):
@@ -167,8 +179,8 @@ class Combination(SharingKernel):
     def _evaluate_diagonal(self, x: Array) -> Array:
         return self._combine([term._evaluate_diagonal(x) for term in self.terms])
 
-    def _shift_invariant(self) -> bool:
-        return all(term._shift_invariant() for term in self.terms)
+    def _shiftable(self, width: int) -> np.ndarray:
+        return reduce(np.logical_and, [term._shiftable(width) for term in self.terms])
 
 
 class Sum(Combination):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._inputs import is_concrete
+from ukpjax._door import is_concrete
 from ukpjax.kernels._base import (
     Combination,
     Kernel,
@@ -52,8 +52,9 @@ class Columns(SharingKernel):
     def _evaluate_diagonal(self, x: Array) -> Array:
         return self.kernel._evaluate_diagonal(self._chosen(Pairs(x, None)).x)
 
-    def _shift_invariant(self) -> bool:
-        return self.kernel._shift_invariant()
+    def _shiftable(self, width: int) -> np.ndarray:
+        held = np.array(self.columns)[~self.kernel._shiftable(len(self.columns))]
+        return ~np.isin(np.arange(width), held % width)
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         chosen = [f"x{i}" if names is None else names[i] for i in self.columns]
@@ -77,7 +78,8 @@ class Warped(SharingKernel):
         self.network = network
 
     def _features(self, x: Array) -> Array:
-        return jax.vmap(lambda row: jnp.ravel(self.network(row)))(x).astype(x.dtype)
+        with jax.default_matmul_precision("highest"):
+            return jax.vmap(lambda row: jnp.ravel(self.network(row)))(x).astype(x.dtype)
 
     def _evaluate(self, pairs: Pairs) -> Array:
         return self.kernel._evaluate(pairs.map(self._features))

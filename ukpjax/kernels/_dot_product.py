@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._inputs import check_count, is_concrete
+from ukpjax._door import check_count, is_concrete
 from ukpjax.kernels._base import SharingKernel
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import from_log, stored, to_log, unfrozen

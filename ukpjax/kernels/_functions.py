@@ -4,7 +4,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._inputs import AnyArray
+from ukpjax._door import AnyArray
 from ukpjax.kernels import _dot_product, _stationary
 from ukpjax.kernels._base import Constant, checked_pair, common_pairs
 from ukpjax.kernels._pairs import Pairs
@@ -118,7 +118,7 @@ def squared_distances(x: ArrayLike, y: ArrayLike | None = None) -> Gram:
 
     It is never negative, is 0 for equal rows, and loses no digits to an offset in the data.
     """
-    return _squared_distances(*checked_pair(x, y, shift=True))
+    return _squared_distances(*checked_pair(x, y, Constant()))
 
 
 @eqx.filter_jit

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ukpjax._inputs import as_floats, check_positive, is_concrete
+from ukpjax._door import as_floats, check_positive, is_concrete
 
 Tree = TypeVar("Tree")
 

@@ -6,6 +6,7 @@ In the formulas, `r` is the Euclidean distance after dividing each column by its
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax.kernels import _profiles
@@ -47,8 +48,8 @@ class Stationary(SharingKernel):
     def _evaluate_diagonal(self, x: Array) -> Array:
         return jnp.ones(len(x), x.dtype)
 
-    def _shift_invariant(self) -> bool:
-        return True
+    def _shiftable(self, width: int) -> np.ndarray:
+        return np.ones(width, bool)
 
 
 class Gaussian(Stationary):

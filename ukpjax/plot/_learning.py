@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from ukpjax.flows.model import Model
+from ukpjax._learn.model import Model
 from ukpjax.plot._canvas import axes, labels, legend
 
 

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from ukpjax._inputs import as_floats, check_count
+from ukpjax._door import as_floats, check_count
+from ukpjax._learn.training import Learned, learn_kernel
 from ukpjax._progress import progress_bar
-from ukpjax.flows.training import Learned, learn_kernel
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._base import as_kernel
 from ukpjax.storage._description import Writer

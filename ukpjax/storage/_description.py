@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ukpjax._inputs import is_concrete
+from ukpjax._door import is_concrete
 from ukpjax.storage._names import CLASSES, FUNCTIONS
 
 _CLASS_NAMES = {cls: name for name, cls in CLASSES.items()}

@@ -7,15 +7,15 @@ name here must keep its meaning.
 from typing import Any
 
 from ukpjax import kernels
-from ukpjax.flows.forecasting import Forecaster
-from ukpjax.flows.model import Candidate, Model
-from ukpjax.flows.point_flow import PointFlow
-from ukpjax.flows.ridge import KernelRidge
-from ukpjax.flows.step import FlowState
-from ukpjax.flows.training import Learned
+from ukpjax._compare.fingerprints import Fingerprint
+from ukpjax._learn.forecasting import Forecaster
+from ukpjax._learn.model import Candidate, Model
+from ukpjax._learn.point_flow import PointFlow
+from ukpjax._learn.ridge import KernelRidge
+from ukpjax._learn.step import FlowState
+from ukpjax._learn.training import Learned
 from ukpjax.kernels._base import FunctionKernel
 from ukpjax.kernels._parameters import Frozen
-from ukpjax.probe.fingerprints import Fingerprint
 
 CLASSES: dict[str, type] = {
     "Candidate": Candidate,

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from ukpjax._inputs import check_choice
+from ukpjax._door import check_choice
 from ukpjax._progress import progress_bar
 from ukpjax.torch._pooling import POOLS, Pool, pool_rows
 

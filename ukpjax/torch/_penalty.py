@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 import ukpjax
-from ukpjax._inputs import as_floats
+from ukpjax._door import as_floats
 
 
 def squared_distance(a: Any, b: Any, **options: Any) -> Tensor:

@@ -1,0 +1,58 @@
+"""Weigh and normalise the rows of a representation."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ukpjax._door import AnyArray, is_concrete
+
+
+def for_device(x: AnyArray, mask: AnyArray | None, *, shift: Any, scale: bool) -> AnyArray:
+    """Take offset and scale off float64 host data, before a cast to float32 destroys it."""
+    if not (isinstance(x, np.ndarray) and x.dtype == np.float64 and is_concrete(mask)):
+        return x
+    if mask is not None:
+        keep = np.asarray(mask)
+        x = np.where(keep[:, None], x, x[keep.argmax()])
+    x = x - shift * x[0]
+    if scale:
+        x /= max(x.max(), -x.min()) or 1
+    return x
+
+
+def common_dtype(*arrays: Any) -> Any:
+    """The type that JAX, in its present mode, computes these arrays in."""
+    return jax.dtypes.canonicalize_dtype(np.result_type(*(x.dtype for x in arrays)))
+
+
+def row_weights(mask: AnyArray | None, n: int, dtype: Any) -> Float[Array, " n"]:
+    """Each row's share of the sample: 0 if masked, and NaN if fewer than two rows remain."""
+    if mask is None:
+        return jnp.full(n, 1 / n, dtype)
+    keep = jnp.asarray(mask, dtype)
+    return keep / jnp.where(keep.sum() >= 2, keep.sum(), jnp.nan)
+
+
+def filled(x: Float[Array, "n d"], weights: Float[Array, " n"]) -> Float[Array, "n d"]:
+    """`x` with a real row in place of each masked one, which may hold anything."""
+    return jnp.where(weights[:, None] == 0, x[jnp.argmax(weights)][None], x)
+
+
+def normalized(x: Float[Array, "n d"], weights: Float[Array, " n"]) -> Float[Array, "n d"]:
+    """Centred rows of mean squared norm 1; all zeros if the rows are equal."""
+    # Subtracting a row is exact where the offset is large, and dividing by the largest entry keeps
+    # squares in range. The result depends on neither, so neither needs a gradient.
+    x = x - lax.stop_gradient(x[:1])
+    largest = lax.stop_gradient(jnp.abs(x).max())
+    x = x / jnp.where(largest == 0, 1, largest)
+    x = x - (weights[:, None] * x).sum(axis=0, keepdims=True)
+    return unit(x, (weights * (x * x).sum(axis=1)).sum())
+
+
+def unit(x: Array, square: Array) -> Array:
+    """`x / √square`, or 0 where `square` is."""
+    return x * jnp.where(square == 0, 0, lax.rsqrt(jnp.where(square == 0, 1, square)))

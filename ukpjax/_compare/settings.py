@@ -1,0 +1,150 @@
+"""Check the settings of a comparison, and choose its route."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from ukpjax._compare.representations import for_device
+from ukpjax._compare.routes import Route
+from ukpjax._door import (
+    AnyArray,
+    as_floats,
+    check_choice,
+    check_count,
+    check_positive,
+    is_concrete,
+)
+from ukpjax.kernels import Gaussian, Linear
+from ukpjax.kernels._base import as_kernel
+from ukpjax.kernels._parameters import thawed
+
+SCALABLE = (
+    "Use fewer rows, `rank=` for a differentiable low-rank approximation, or "
+    "`ukpjax.fingerprint`, which streams."
+)
+
+_LONG_GRID = 12  # From about this many λ, one `eigh` costs less on CPU than a Cholesky for each.
+
+
+def lam_grid(lam: Any, integrate: bool = False) -> AnyArray:
+    """`lam` as a vector, or a scalar as it came."""
+    values = as_floats(1e-2 if lam is None else lam, "lam")
+    if values.ndim > 1 or values.size == 0:
+        raise ValueError(f"`lam` must be a scalar or a vector, but has shape {values.shape}.")
+    check_positive(values, "lam")
+    if integrate and (values.size < 2 or (is_concrete(values) and np.ptp(np.asarray(values)) == 0)):
+        raise ValueError(
+            "`integrate=True` needs a range of `lam`, such as `numpy.logspace(-3, 0, 7)`."
+        )
+    return values
+
+
+def choose_route(
+    shapes: list[tuple[int, ...]],
+    *,
+    lam: AnyArray,
+    kernel: Any = None,
+    normalize: bool | None = None,
+    method: str | None = None,
+    filter: str | None = None,
+    rank: int | None = None,
+    order: float = 2,
+    pairs: int = 1,
+) -> Route:
+    """The route for `pairs` comparisons among representations of these shapes."""
+    kernel = Gaussian(1.0) if kernel is None else as_kernel(kernel)
+    method = "auto" if method is None else method
+    filter = "tikhonov" if filter is None else filter
+    check_choice(method, "method", ("auto", "cholesky", "eigh", "covariance"))
+    check_choice(filter, "filter", ("tikhonov", "showalter"))
+    if rank is not None:
+        check_count(rank, "rank")
+        if method != "auto":
+            raise ValueError(f"`rank` has a route of its own. Drop it, or drop method={method!r}.")
+        method = "nystrom"
+    if method == "auto":
+        linear = type(kernel) is Linear and order == 2 and _covariance_is_cheaper(shapes, pairs)
+        if filter == "showalter":
+            method = "eigh"
+        elif linear:
+            method = "covariance"
+        else:
+            method = "eigh" if lam.size >= _LONG_GRID else "cholesky"
+    if method == "covariance" and type(kernel) is not Linear:
+        raise ValueError("method='covariance' needs `kernel=kernels.Linear()`. Use method='auto'.")
+    if filter == "showalter" and method != "eigh":
+        raise ValueError("filter='showalter' needs method='eigh' or 'auto', without `rank`.")
+    route = Route(
+        kernel, lam.reshape(-1), normalize is None or bool(normalize), method, filter, rank
+    )
+    check_norm(route, order)
+    return route
+
+
+def check_norm(route: Route, order: float) -> None:
+    if route.thin and order != 2:
+        raise ValueError(
+            "`rank` and method='covariance' give the Frobenius norm only. "
+            "For another `norm`, use method='cholesky' without `rank`."
+        )
+
+
+def _covariance_is_cheaper(shapes: list[tuple[int, ...]], pairs: int) -> bool:
+    n, width = shapes[0][0], max(shape[1] for shape in shapes)
+    thin = (3 * len(shapes) + pairs) * 2 * n * width**2
+    dense = len(shapes) * 2 * n**2 * (n + width) + pairs * 4 * n**2
+    return width < n and thin < dense
+
+
+def columns(route: Route, shapes: list[tuple[int, ...]]) -> int:
+    """The width of the matrices that the route holds."""
+    n = shapes[0][0]
+    if route.method == "covariance":
+        return max(shape[1] for shape in shapes)
+    return min(route.rank or math.inf, n)  # type: ignore[return-value]
+
+
+def on_device(route: Route, rows: dict[str, AnyArray], mask: AnyArray | None) -> list[AnyArray]:
+    """Rows that survive a cast to float32."""
+    return [
+        for_device(
+            x,
+            mask,
+            shift=route.normalize or route.kernel._shiftable(x.shape[1]),
+            scale=route.normalize,
+        )
+        for x in rows.values()
+    ]
+
+
+def check_same(owner: str, held: dict[str, Any], given: dict[str, Any]) -> None:
+    """Refuse settings that are not provably those that a stored object was made with."""
+    for name, value in given.items():
+        if value is not None and not same_setting(held.get(name), value):
+            fault = "differs here" if is_concrete(held, value) else "cannot be checked under `jit`"
+            raise ValueError(
+                f"`{name}` was fixed when the {owner} was made, and {fault}. Leave `{name}` out "
+                f"of this call, or make the {owner} again."
+            )
+
+
+def same_setting(a: Any, b: Any) -> bool:
+    """Whether two settings are provably equal, up to float32 rounding and freezing."""
+    if a is b:
+        return True
+    if a is None or b is None or not is_concrete(a, b):
+        return False
+    if callable(a) or callable(b):
+        flat: Any = [jax.tree.flatten(thawed(as_kernel(kernel))) for kernel in (a, b)]
+        (ours, structure), (theirs, other) = flat
+        return structure == other and all(
+            same_setting(u, v) if eqx.is_array(u) else u == v
+            for u, v in zip(ours, theirs, strict=True)
+        )
+    if isinstance(a, str | int) or isinstance(b, str):
+        return bool(a == b)
+    a, b = np.ravel(a), np.ravel(b)
+    return a.shape == b.shape and np.allclose(a, b, rtol=1e-6, atol=0)

@@ -1,0 +1,40 @@
+"""The one door for what users pass: data become checked arrays here, or are refused."""
+
+from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
+from ukpjax._door.examples import as_examples, as_queries
+from ukpjax._door.notices import ResolutionWarning, warn
+from ukpjax._door.options import (
+    check_choice,
+    check_count,
+    check_key,
+    check_loss,
+    check_mesh,
+    check_not_negative,
+    check_positive,
+)
+from ukpjax._door.representations import Named, checked_rows, enumerated
+from ukpjax._door.series import as_gaps, as_series
+
+__all__ = [
+    "AnyArray",
+    "Named",
+    "ResolutionWarning",
+    "as_examples",
+    "as_floats",
+    "as_gaps",
+    "as_queries",
+    "as_rows",
+    "as_series",
+    "check_choice",
+    "check_count",
+    "check_finite",
+    "check_key",
+    "check_loss",
+    "check_mesh",
+    "check_not_negative",
+    "check_positive",
+    "checked_rows",
+    "enumerated",
+    "is_concrete",
+    "warn",
+]

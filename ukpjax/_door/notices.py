@@ -1,0 +1,18 @@
+"""Warnings that point at the caller's own line."""
+
+import os
+import sys
+import warnings
+
+
+class ResolutionWarning(UserWarning):
+    """The number of rows, `lam` or the lengthscale cannot resolve a difference."""
+
+
+def warn(message: str, category: type[Warning] = ResolutionWarning) -> None:
+    """Warn from the first frame outside this package."""
+    package = os.path.dirname(os.path.dirname(__file__)) + os.sep
+    level, frame = 1, sys._getframe()
+    while frame.f_back and frame.f_code.co_filename.startswith(package):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,62 @@
+"""Representations of the same inputs, and the mask over those."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
+
+Named = dict[str, Any]
+"""Representations, keyed by what a message should call each."""
+
+
+def enumerated(reps: Any, name: str) -> Named:
+    """The members of a list or stack of representations."""
+    if isinstance(reps, Mapping):
+        named = {f"{name}[{key!r}]": rep for key, rep in reps.items()}
+    elif not hasattr(reps, "__iter__") or getattr(reps, "ndim", 3) < 3:
+        raise ValueError(
+            f"`{name}` must be a list of representations or a stack of shape (models, rows, ...), "
+            f"not one {type(reps).__name__} of shape {getattr(reps, 'shape', ())}. "
+            "Put a single representation in a list."
+        )
+    else:
+        named = {f"{name}[{i}]": rep for i, rep in enumerate(reps)}
+    if not named:
+        raise ValueError(f"`{name}` is empty. Pass at least one representation.")
+    return named
+
+
+def checked_rows(named: Named, mask: Any) -> tuple[dict[str, AnyArray], AnyArray | None]:
+    """Finite float matrices on the same inputs, and the mask as booleans."""
+    rows = {name: as_rows(rep, name, finite=False) for name, rep in named.items()}
+    (first, a), *rest = rows.items()
+    for name, b in rest:
+        if len(a) != len(b):
+            fits = a.shape[1] in b.shape or b.shape[1] == len(a)
+            raise ValueError(
+                f"`{first}` has shape {a.shape} and `{name}` has shape {b.shape}, but both need "
+                "one row for each input, in the same order."
+                + (" If columns are the inputs, transpose." if fits else "")
+            )
+    if len(a) < 2:
+        raise ValueError(f"`{first}` has {len(a)} rows. Pass at least 2: one for each input.")
+    keep = None if mask is None else _checked_mask(mask, len(a))
+    for name, x in rows.items():
+        check_finite(x, name, keep)
+    return rows, keep
+
+
+def _checked_mask(mask: Any, n: int) -> AnyArray:
+    values = as_floats(mask, "mask")
+    if values.shape != (n,):
+        raise ValueError(f"`mask` has shape {values.shape}. Pass one entry per row: ({n},).")
+    if not is_concrete(values):
+        return values != 0
+    values = np.asarray(values)
+    if not np.isin(values, (0, 1)).all():
+        raise ValueError("`mask` must hold True or 1 for rows to keep, and False or 0 for others.")
+    if values.sum() < 2:
+        raise ValueError(f"`mask` keeps {values.sum():.0f} rows. Keep at least 2.")
+    return values != 0

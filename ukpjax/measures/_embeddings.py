@@ -1,0 +1,187 @@
+"""CKA, CCA, ridge-CCA and Procrustes, each as an embedding and a comparison of embeddings."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from ukpjax._compare import factors
+from ukpjax._compare.blocks import Measure, each_pair, packed
+from ukpjax._compare.representations import filled, normalized, unit
+from ukpjax._compare.routes import Route
+from ukpjax._compare.smoothers import Smoother
+from ukpjax._linalg.factorisations import svd
+from ukpjax._linalg.products import add_diagonal, matmul
+from ukpjax.kernels._profiles import safe_sqrt
+
+Square = Float[Array, "n n"]
+
+
+def _padded(x: Float[Array, "n d"], columns: int) -> Float[Array, "n columns"]:
+    return jnp.pad(x, ((0, 0), (0, columns - x.shape[1])))
+
+
+def _centred(s: Array, roots: Float[Array, " n"], thin: bool) -> Array:
+    """Centre a weighted Gram matrix, or the features of one."""
+    if thin:
+        return s - roots[:, None] * matmul(roots, s)[None, :]
+    means = matmul(s, roots)
+    means = means - roots * matmul(roots, means) / 2
+    return s - means[:, None] * roots[None, :] - roots[:, None] * means[None, :]
+
+
+def _flat(matrix: Square) -> Float[Array, " p"]:
+    """A vector with the same inner products as the symmetric matrix, at half the length."""
+    return jnp.concatenate([packed(matrix) * 2**0.5, jnp.diagonal(matrix)])
+
+
+class _InnerProduct(Measure):
+    """`tr(A B)` for matrices held flat, or as `F Fᵀ` with thin `F`."""
+
+    route: Route
+    columns: int = eqx.field(static=True)
+
+    def footprint(self, n: int) -> tuple[int, int]:
+        return n * self.columns, n * self.columns // (1 if self.route.thin else 2)
+
+    def prepare(self, x: Array, weights: Array) -> Any:
+        s, shape = self.route.prepare(x, weights)
+        return _padded(s, self.columns), shape, jnp.sqrt(weights)
+
+    def compare(self, e: Any, f: Any) -> Array:
+        if self.route.thin:
+            return each_pair(factors.squared_overlap, e, f)
+        return matmul(e, (e if f is None else f).T)
+
+    def _embedding(self, matrix: Array, cosine: bool) -> Array:
+        if self.route.thin:
+            size = safe_sqrt(factors.squared_overlap(matrix, matrix))
+            return unit(matrix, size) if cosine else matrix
+        flat = _flat(matrix)
+        return unit(flat, matmul(flat, flat)) if cosine else flat
+
+
+class CKA(_InnerProduct):
+    def embed(self, prepared: Any) -> tuple[Any, Any]:
+        s, _, roots = prepared
+        return self._embedding(_centred(s, roots, self.route.thin), cosine=True), None
+
+
+class UnbiasedCKA(_InnerProduct):
+    """The inner product of U-centred Gram matrices is the unbiased HSIC (Székely and Rizzo)."""
+
+    def embed(self, prepared: Any) -> tuple[Any, Any]:
+        s, _, roots = prepared
+        keep = jnp.sign(roots)
+        n = jnp.where(keep.sum() >= 4, keep.sum(), jnp.nan)
+        s = _centred(s, roots, self.route.thin)  # Changes nothing, but spares cancellation.
+        if self.route.thin:
+            raw = (s, (s * s).sum(axis=1), n)
+            size = safe_sqrt(_thin_hsic(raw, raw))
+            scaled = unit(s, size)
+            return (scaled, (scaled * scaled).sum(axis=1), n), None
+        # Rows of a centred matrix sum to 0, so without its diagonal they sum to minus that.
+        diagonal = jnp.diagonal(s)
+        means = (keep * diagonal.sum() / (2 * (n - 1)) - diagonal) / (n - 2)
+        s = s - means[:, None] * keep[None, :] - keep[:, None] * means[None, :]
+        return self._embedding(add_diagonal(s, -jnp.diagonal(s)), cosine=True), None
+
+    def compare(self, e: Any, f: Any) -> Array:
+        return each_pair(_thin_hsic, e, f) if self.route.thin else super().compare(e, f)
+
+
+def _thin_hsic(a: Any, b: Any) -> Array:
+    (x, x_norms, n), (y, y_norms, _) = a, b
+    return (
+        factors.squared_overlap(x, y)
+        - n / (n - 2) * matmul(x_norms, y_norms)
+        + x_norms.sum() * y_norms.sum() / ((n - 1) * (n - 2))
+    )
+
+
+class RidgeCCA(_InnerProduct):
+    center: bool = eqx.field(static=True)
+    cosine: bool = eqx.field(static=True)
+
+    def embed(self, prepared: Any) -> tuple[Any, Any]:
+        s, shape, roots = prepared
+        s = _centred(s, roots, self.route.thin) if self.center else s
+        h, _ = self.route.factorise((s, shape))(self.route.grid(s.dtype)[0])
+        matrix = h.matrix() if isinstance(h, Smoother) else h
+        return self._embedding(matrix, self.cosine), None
+
+
+class _OnFeatures(Measure):
+    columns: int = eqx.field(static=True)
+
+    def footprint(self, n: int) -> tuple[int, int]:
+        return n * self.columns, n * self.columns
+
+    def _features(self, x: Array, weights: Array) -> Array:
+        """Centred, with unit Frobenius norm."""
+        return jnp.sqrt(weights)[:, None] * normalized(filled(x, weights), weights)
+
+
+class CCA(_OnFeatures):
+    def prepare(self, x: Array, weights: Array) -> Any:
+        # Columns are scaled alike first, so that the rank does not depend on their units.
+        x = self._features(x, weights)
+        x = unit(x, (x * x).sum(axis=0, keepdims=True))
+        _, sizes, directions = svd(x)
+        real = sizes > 30 * jnp.finfo(x.dtype).eps * sizes[0]
+        basis = matmul(x, directions.T * jnp.where(real, 1 / jnp.where(real, sizes, 1), 0)[None, :])
+        # Already orthonormal. Whitening again carries the derivative of the span.
+        overlaps = add_diagonal(matmul(basis.T, basis), ~real)
+        basis = matmul(basis, factors.whitener(overlaps, jnp.zeros((), x.dtype)))
+        return _padded(basis, self.columns), real.sum().astype(x.dtype)
+
+    def embed(self, prepared: Any) -> tuple[Any, Any]:
+        return prepared, prepared[1]
+
+    def compare(self, e: Any, f: Any) -> Array:
+        def mean_square(a: Any, b: Any) -> Array:
+            return factors.squared_overlap(a[0], b[0]) / jnp.maximum(jnp.minimum(a[1], b[1]), 1)
+
+        return each_pair(mean_square, e, f)
+
+
+class Procrustes(_OnFeatures):
+    def prepare(self, x: Array, weights: Array) -> Any:
+        x = self._features(x, weights)
+        if x.shape[1] > self.columns:  # Wider than tall: rotate into the span of the rows.
+            x = matmul(x, svd(x)[2].T)
+        return _padded(x, self.columns)
+
+    def compare(self, e: Any, f: Any) -> Array:
+        return each_pair(lambda a, b: safe_sqrt(_aligned_gap(a, b)), e, f)
+
+
+def _alignment(a: Array, b: Array) -> tuple[Array, Array]:
+    u, _, vt = svd(matmul(b.T, a))
+    rotation = matmul(u, vt)
+    return a - matmul(b, rotation), rotation
+
+
+@jax.custom_jvp
+def _aligned_gap(a: Array, b: Array) -> Array:
+    return jnp.square(_alignment(a, b)[0]).sum()
+
+
+@_aligned_gap.defjvp
+def _aligned_gap_jvp(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    # The best rotation is stationary, so to first order it may be held still.
+    gap, rotation = _alignment(*_first_order_only(primals))
+    slope = 2 * (gap * (tangents[0] - matmul(tangents[1], rotation))).sum()
+    return jnp.square(gap).sum(), slope
+
+
+@jax.custom_jvp
+def _first_order_only(x: Any) -> Any:
+    return x
+
+
+@_first_order_only.defjvp
+def _refuse_second_order(primals: Any, tangents: Any) -> Any:
+    raise TypeError("The Procrustes distance has first derivatives only.")
