@@ -11,7 +11,7 @@ RUN = $(PYTHON) -m experiments $(if $(filter-out 0,$(QUICK)),--quick) $(if $(fil
 # Pretrained models and the CKA baseline need PyTorch, a large download that the rest can skip.
 WITH_TORCH = %bench/cka.toml $(if $(filter-out 0,$(QUICK)),,%architectures.toml)
 needs_for = $(call needs,$(if $(filter $(WITH_TORCH),$(1)),baselines,experiments))
-EXPERIMENTS = $(sort $(wildcard configs/*.toml))
+EXPERIMENTS = $(sort $(wildcard configs/*.toml configs/compare/*.toml configs/learn/*.toml))
 BENCHMARKS = $(sort $(wildcard configs/bench/*.toml))
 
 .PHONY: help demo test lint bench experiment experiments api
@@ -42,7 +42,7 @@ bench: $(call needs_for,$(BENCHMARKS))
 	$(RUN) $(BENCHMARKS)
 
 experiment: $(if $(CONFIG),$(call needs_for,$(CONFIG)))
-	$(if $(CONFIG),,$(error Name a config: make experiment CONFIG=configs/convergence.toml))
+	$(if $(CONFIG),,$(error Name a config: make experiment CONFIG=configs/compare/convergence.toml))
 	$(RUN) $(CONFIG)
 
 experiments: $(call needs_for,$(EXPERIMENTS))

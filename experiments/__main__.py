@@ -15,8 +15,8 @@ from typing import Any
 import jax
 
 from experiments.config import ConfigError, Job, load_job
-from experiments.datasets import MissingData
 from experiments.output import Output
+from experiments.shared.datasets import MissingData
 
 _RECORDED = ("ukpjax", "jax", "jaxlib", "equinox", "optax", "numpy", "scipy", "scikit-learn")
 

@@ -25,6 +25,8 @@ Positive = Annotated[float, _Rule(lambda value: value > 0, "positive")]
 NonNegative = Annotated[float, _Rule(lambda value: value >= 0, "zero or more")]
 _Seed = Annotated[int, _Rule(lambda value: 0 <= value < 2**31, "from 0 to 2**31 - 1")]
 _SCALARS = {bool: "true or false", int: "an integer", float: "a finite number", str: "a string"}
+# A subject's folder may be left out of a config's path and of an experiment's name.
+SUBJECTS = ("compare", "learn")
 
 
 class ConfigError(ValueError):
@@ -33,7 +35,7 @@ class ConfigError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A validated config. ``name`` is its path below ``configs/``, which names its run folder."""
+    """A validated config. ``name`` is its run folder: its path below ``configs/``, no subject."""
 
     name: str
     experiment: str
@@ -44,7 +46,9 @@ class Job:
 
 def load_job(path: Path, *, quick: bool = False) -> Job:
     """Read ``path``. Both sizes are validated, whichever of them is asked for."""
+    places = [path, *(path.parent / subject / path.name for subject in SUBJECTS)]
     try:
+        path = next(filter(Path.exists, places), path)
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
         experiment = table.pop("experiment", None)
         module = _import_experiment(experiment)
@@ -57,20 +61,22 @@ def load_job(path: Path, *, quick: bool = False) -> Job:
         raise ConfigError(f"{path}: {error}") from error
     parts = path.resolve().with_suffix("").parts
     below = parts[::-1].index("configs", 1) if "configs" in parts[:-1] else 1
-    name = "/".join(parts[-below:]) + ("-quick" if quick else "")
+    folders = [part for part in parts[-below:-1] if part not in SUBJECTS]
+    name = "/".join([*folders, parts[-1]]) + ("-quick" if quick else "")
     return Job(name, experiment, module, small if quick else full, quick)
 
 
 def _import_experiment(name: object) -> ModuleType:
-    if isinstance(name, str) and re.fullmatch(r"(bench\.)?[a-z]\w*", name):
-        qualified = f"experiments.{name}"
-        if importlib.util.find_spec(qualified) is not None:
-            module = importlib.import_module(qualified)
-            if hasattr(module, "Config") and hasattr(module, "run"):
-                return module
+    folders = "|".join([*SUBJECTS, "bench"])
+    if isinstance(name, str) and re.fullmatch(rf"(({folders})\.)?[a-z]\w*", name):
+        for place in [name] if "." in name else [name, *(f"{s}.{name}" for s in SUBJECTS)]:
+            if importlib.util.find_spec(f"experiments.{place}") is not None:
+                module = importlib.import_module(f"experiments.{place}")
+                if hasattr(module, "Config") and hasattr(module, "run"):
+                    return module
     raise ConfigError(
         f"experiment must name a module of experiments/ that has Config and run, such as "
-        f'"demo" or "bench.pairwise"; got {name!r}'
+        f'"learn.chaos" or "bench.pairwise"; got {name!r}'
     )
 
 

@@ -11,8 +11,9 @@ import optax
 from sklearn.linear_model import RidgeCV
 
 import ukpjax
-from experiments import Count, Output, Positive, datasets, networks
-from experiments.networks import MLP
+from experiments import Count, Output, Positive
+from experiments.shared import datasets, networks
+from experiments.shared.networks import MLP
 from ukpjax import plot
 
 _DIABETES_COLUMNS = ("age", "sex", "bmi", "bp", "tc", "ldl", "hdl", "tch", "ltg", "glu")

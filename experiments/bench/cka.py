@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from experiments import Count, Output, datasets, timing
+from experiments import Count, Output
+from experiments.bench import timing
 from experiments.bench.activations import random_layers
+from experiments.shared import datasets
 from ukpjax import kernels, measures
 
 

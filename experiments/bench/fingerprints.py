@@ -9,7 +9,8 @@ import jax
 import numpy as np
 
 import ukpjax
-from experiments import Count, Output, timing
+from experiments import Count, Output
+from experiments.bench import timing
 from ukpjax._linalg.products import matmul
 
 _CHUNK = 4096

@@ -6,9 +6,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from experiments import Count, Output, datasets, timing
-from experiments.datasets import Split
-from experiments.regression import gaussian_process, kernel_flows
+from experiments import Count, Output
+from experiments.bench import timing
+from experiments.learn.regression import gaussian_process, kernel_flows
+from experiments.shared import datasets
+from experiments.shared.datasets import Split
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 import ukpjax
-from experiments import Count, Output, Positive, timing
+from experiments import Count, Output, Positive
+from experiments.bench import timing
 from experiments.bench.activations import random_layers
 
 

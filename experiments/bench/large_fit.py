@@ -3,9 +3,10 @@
 import dataclasses
 from typing import Any
 
-from experiments import Count, Output, datasets
+from experiments import Count, Output
 from experiments.bench.fit import show, subsample, timed
-from experiments.regression import kernel_flows
+from experiments.learn.regression import kernel_flows
+from experiments.shared import datasets
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 import ukpjax
-from experiments import Count, Output, Positive, timing
+from experiments import Count, Output, Positive
+from experiments.bench import timing
 from experiments.bench.activations import random_layers
 from experiments.bench.pairwise import compare_spectra, decompose
 

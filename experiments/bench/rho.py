@@ -10,7 +10,8 @@ import numpy as np
 import optax
 
 import ukpjax
-from experiments import Count, Output, Positive, timing
+from experiments import Count, Output, Positive
+from experiments.bench import timing
 from ukpjax import kernels
 
 _SCALE, _PERIOD = 4.0, 5.0

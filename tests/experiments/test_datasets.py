@@ -3,7 +3,7 @@ import gzip
 import numpy as np
 import pytest
 
-from experiments import datasets, networks
+from experiments.shared import datasets, networks
 
 
 @pytest.mark.parametrize(("name", "width"), [("digits", 64), ("mnist", 784)])

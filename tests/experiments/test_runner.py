@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments import Count, Output, Positive, datasets
+from experiments import Count, Output, Positive
 from experiments.__main__ import main
 from experiments.config import ConfigError, load_job
+from experiments.shared import datasets
 
-CONFIGS = sorted(Path(__file__).parents[2].glob("configs/**/*.toml"))
+FOLDER = Path(__file__).parents[2] / "configs"
+CONFIGS = sorted(FOLDER.rglob("*.toml"))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +78,26 @@ def test_every_config_is_valid_and_has_a_smaller_size(path):
     assert load_job(path).config != load_job(path, quick=True).config
 
 
+def test_a_subject_may_be_left_out_of_a_path_and_of_a_name(tmp_path):
+    paths = [path for path in CONFIGS if path.parent.name in ("compare", "learn")]
+    assert FOLDER / "learn" / "chaos.toml" in paths
+    for path in paths:
+        job = load_job(path)
+        assert job.name == path.stem and load_job(FOLDER / path.name) == job
+        own = tmp_path / path.name
+        text = path.read_text(encoding="utf-8")
+        own.write_text(text.replace(job.experiment, job.experiment.split(".")[1]), encoding="utf-8")
+        assert load_job(own).module is job.module
+
+
+def test_a_config_at_the_path_given_comes_before_one_in_a_subject(write):
+    write(name="learn/toy", seed="1")
+    assert load_job(Path("configs/toy.toml")).config.seed == 1
+    assert load_job(Path(write(seed="2"))).config.seed == 2
+    with pytest.raises(ConfigError, match=r"^configs/absent\.toml: .*No such file"):
+        load_job(Path("configs/absent.toml"))
+
+
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -95,7 +117,8 @@ def test_every_config_is_valid_and_has_a_smaller_size(path):
         ({"inner": "{ width = 1, depth = 2 }"}, "inner.depth must be at most"),
         ({"seed": "-1"}, "seed must be from 0"),
         ({"experiment": "absent"}, "experiment must name a module"),
-        ({"experiment": "datasets"}, "experiment must name a module"),
+        ({"experiment": "learn.systems"}, "experiment must name a module"),
+        ({"experiment": "shared.datasets"}, "experiment must name a module"),
     ],
 )
 def test_a_bad_config_is_refused_by_key(write, change, message):

@@ -1,6 +1,6 @@
 import numpy as np
 
-from experiments import timing
+from experiments.bench import timing
 
 
 def test_compare_separates_compilation_and_gives_ratios_to_the_first_call(monkeypatch, capsys):

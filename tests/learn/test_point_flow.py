@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from sklearn.svm import LinearSVC
 
-from experiments.spirals import spirals
+from experiments.learn.spirals import spirals
 from ukpjax import flow_points, kernels
 
 X, Y = spirals(400, turns=1.0, noise=0.01, rng=np.random.default_rng(0))

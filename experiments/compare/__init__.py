@@ -1,0 +1,1 @@
+"""Experiments on comparing representations, and on training with that distance."""

@@ -1,0 +1,1 @@
+"""Experiments on learning kernels: regression, forecasting and deep kernels."""

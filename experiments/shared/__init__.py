@@ -1,0 +1,1 @@
+"""Data and trained networks that experiments of several subjects use."""
