@@ -9,7 +9,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import jax
-import psutil
 
 _BURST = 0.3  # Seconds for which a quick call is repeated in each round.
 
@@ -42,6 +41,8 @@ class Peak:
 @contextmanager
 def peak_memory() -> Iterator[Peak]:
     """Sample memory every 2 ms: the process's resident set, plus an accelerator's buffers."""
+    import psutil  # The device check times without it.
+
     process, device = psutil.Process(), jax.local_devices()[0]
 
     def in_use() -> int:
@@ -66,6 +67,13 @@ def peak_memory() -> Iterator[Peak]:
 def measure(call: Callable[[], Any], *, repeats: int = 3) -> Timing:
     """Time ``call()`` once cold and ``repeats`` times warm, waiting for the arrays it returns."""
     return _measure_in_turn({"call": call}, repeats)["call"]
+
+
+def first_and_warm(call: Callable[[], Any]) -> tuple[Any, float, float]:
+    """What ``call()`` returns, and the seconds that it takes the first time and afterwards."""
+    results = []
+    first = _seconds(lambda: results.append(call()) or results)
+    return results[0], first, _turn(call)
 
 
 def compare(

@@ -1,1 +1,1 @@
-"""Data and trained networks that experiments of several subjects use."""
+"""Data, trained networks and oracles that experiments of several subjects use."""
