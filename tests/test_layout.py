@@ -19,6 +19,7 @@ CORE = {name: BASE for name in BASE} | {
     "losses": {"_learn"},
 }
 HEAVY = {"torch", "transformers", "pandas", "matplotlib", "sklearn"}
+LAZY = {"narwhals", "polars", "pyarrow"}  # The door imports these when it meets a frame.
 
 
 def imports(path):
@@ -47,7 +48,7 @@ LIGHT = f"""
 import sys, jax
 before = dict(jax.config.values)
 import ukpjax, ukpjax.cli
-assert not {HEAVY} & set(sys.modules)
+assert not {HEAVY | LAZY} & set(sys.modules)
 assert all(jax.config.values[name] == value for name, value in before.items())
 jax.config.update("jax_num_cpu_devices", 2)  # Raises once a device has been started.
 """

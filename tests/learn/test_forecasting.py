@@ -94,7 +94,6 @@ def test_a_trend_carries_on_past_the_levels_it_has_seen():
         (SERIES, {"delay": 0}, "`delay` must be at least 1"),
         (SERIES, {"times": np.arange(5)}, "Pass 200 times"),
         (SERIES, {"times": np.zeros(200)}, "finite and increasing"),
-        (SERIES, {"times": np.arange(200).astype("datetime64[D]")}, "holds dates"),
     ],
 )
 def test_bad_series(series, options, message):

@@ -1,7 +1,8 @@
 """The one door for what users pass: data become checked arrays here, or are refused."""
 
+from ukpjax._door.alignment import aligned
 from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
-from ukpjax._door.examples import as_examples, as_queries
+from ukpjax._door.examples import as_examples, as_queries, described_examples
 from ukpjax._door.notices import ResolutionWarning, warn
 from ukpjax._door.options import (
     check_choice,
@@ -13,12 +14,16 @@ from ukpjax._door.options import (
     check_positive,
 )
 from ukpjax._door.representations import Named, checked_rows, enumerated
-from ukpjax._door.series import as_gaps, as_series
+from ukpjax._door.schema import Schema, described
+from ukpjax._door.series import Series, as_gaps, as_series, described_series
 
 __all__ = [
     "AnyArray",
     "Named",
     "ResolutionWarning",
+    "Schema",
+    "Series",
+    "aligned",
     "as_examples",
     "as_floats",
     "as_gaps",
@@ -34,6 +39,9 @@ __all__ = [
     "check_not_negative",
     "check_positive",
     "checked_rows",
+    "described",
+    "described_examples",
+    "described_series",
     "enumerated",
     "is_concrete",
     "warn",

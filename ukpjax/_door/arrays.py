@@ -1,10 +1,15 @@
 """Turn what users pass into float arrays, and refuse what cannot be."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+
+from ukpjax._door.columns import Column
+from ukpjax._door.tables import Table, array_table, as_table
 
 AnyArray = jax.Array | np.ndarray
 
@@ -21,68 +26,177 @@ def is_concrete(*trees: Any) -> bool:
     )
 
 
-def as_floats(x: Any, name: str) -> AnyArray:
-    """`x` in float32 or float64. Host data stays on the host, where float64 survives."""
+def opened(x: Any, name: str) -> AnyArray | Table:
+    """An array of real numbers, with NaN where it was masked; or a table, if it may hold more."""
+    if isinstance(x, Table):
+        return x
+    if (table := as_table(x)) is not None:
+        return table
     if hasattr(x, "detach"):  # A torch tensor. NumPy takes neither its graph nor its bfloat16.
         x = x.detach().cpu()
         x = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
     if isinstance(x, list | tuple) and not is_concrete(x):
         x = jnp.asarray(x)
     if not isinstance(x, jax.Array):
-        x = _host_numbers(x, name)
-    if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise TypeError(f"`{name}` is complex. Pass real and imaginary parts as separate columns.")
+        x = _on_host(x, name)
+        if x.dtype.kind in "OSUTMm":
+            return array_table(x)
+    _check_real(x, name)
+    if isinstance(x, np.ma.MaskedArray):
+        return np.where(x.mask, np.nan, _widened(x.data)) if x.mask.any() else np.asarray(x)
+    return x
+
+
+def as_floats(x: Any, name: str) -> AnyArray:
+    """`x` in float32 or float64, with NaN for what is missing or masked.
+
+    Host data stays on the host, where float64 survives.
+    """
+    x = opened(x, name)
+    if not isinstance(x, Table):
+        return _widened(x)
+    if x.matrix is not None:
+        return _widened(x.matrix)
+    columns = [numbers_of(x.column(i, name), x, i, name) for i in range(x.width)]
+    return side_by_side(columns).reshape(x.shape)
+
+
+def numbers_of(column: Column, table: Table, position: int, name: str) -> np.ndarray:
+    """The values of a column that must hold numbers."""
+    if column.kind == "number":
+        _check_real(column.values, name, f" in {table.title(position)}")
+        return column.values
+    present = np.flatnonzero(~column.missing)
+    if not len(present):
+        return np.full(len(column.values), np.nan)
+    # Among numbers saved as text, the cell to show is the one that kept them from being read.
+    row = next((i for i in present if not _spells_a_number(column.values[i])), present[0])
+    what = "text" if column.kind == "text" else f"{column.kind}s"
+    raise TypeError(
+        f"`{name}` holds {what}, such as {str(column.values[row])[:40]!r} in "
+        f"{table.place(row, position)}. Drop that column or encode it as numbers."
+    )
+
+
+def side_by_side(columns: Sequence[np.ndarray]) -> np.ndarray:
+    """Vectors of numbers as the columns of a float matrix."""
+    return _widened(np.stack(columns, axis=1) if columns else np.empty(0))
+
+
+def _spells_a_number(cell: Any) -> bool:
+    try:
+        float(cell)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+def _widened(x: Any) -> Any:
     if x.dtype in (np.float32, np.float64):
         return x
-    if x.dtype.itemsize < 4:
-        return x.astype(np.float32)
-    return x.astype(float)
+    return x.astype(np.float32 if x.dtype.itemsize < 4 else float)
 
 
-def _host_numbers(x: Any, name: str) -> np.ndarray:
+def _check_real(x: AnyArray, name: str, where: str = "") -> None:
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        raise TypeError(
+            f"`{name}` is complex{where}. Pass real and imaginary parts as separate columns."
+        )
+
+
+def _on_host(x: Any, name: str) -> np.ndarray:
     if type(x).__module__.startswith("ukpjax."):
         raise TypeError(f"`{name}` is a {type(x).__name__}, which cannot go here. Pass an array.")
     try:
-        array = np.asarray(x)
-        # Data frames with mixed column types arrive as objects.
-        if array.dtype == object and not any(isinstance(v, str | bytes) for v in array.flat):
-            array = array.astype(np.float64)
+        array = x if isinstance(x, np.ma.MaskedArray) else np.asarray(_unwrapped(x, name))
+        if array.dtype.names:
+            raise TypeError("it is a structured array; make a data frame of it")
+        if array.dtype.kind in "SU" and isinstance(x, list | tuple):
+            return np.array(x, object)  # NumPy has turned any numbers among the text into text.
+        if array.dtype == object and not array.ndim:
+            return np.asarray(float(array[()]))
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"`{name}` must be a rectangular array of numbers with no missing value, but this "
             f"{type(x).__name__} cannot be read as one: {error}"
         ) from None
-    if array.dtype.kind in "OSUTMm" or array.dtype.names:
-        raise TypeError(
-            f"`{name}` holds text or other values that are not numbers ({array.dtype}). "
-            "Drop those columns or encode them as numbers."
-        )
     return array
+
+
+def _unwrapped(x: Any, name: str) -> Any:
+    """Nested lists without masked arrays, whose masks NumPy would drop, and without tensors."""
+    if isinstance(x, list | tuple):
+        plain = set(map(type, x)) <= {float, int}
+        return x if plain else [_unwrapped(item, name) for item in x]
+    return as_floats(x, name) if isinstance(x, np.ma.MaskedArray) or hasattr(x, "detach") else x
 
 
 def as_rows(x: Any, name: str, *, finite: bool = True) -> AnyArray:
     """`x` as a float matrix with one row per input; later axes are flattened."""
-    x = as_floats(x, name)
+    rows = flattened(as_floats(x, name), name)
+    if finite:
+        check_finite(rows, name, source=x)
+    return rows
+
+
+def flattened(x: AnyArray, name: str) -> AnyArray:
+    """`x` as a matrix with at least one column."""
     if x.ndim == 0:
         raise ValueError(f"`{name}` is a scalar. Pass an array with one row per input.")
     width = int(np.prod(x.shape[1:]))
     if width == 0:
         raise ValueError(f"`{name}` has shape {x.shape}, with no columns. Pass at least one.")
-    x = x.reshape(x.shape[0], width)
-    if finite:
-        check_finite(x, name)
-    return x
+    return x.reshape(x.shape[0], width)
 
 
-def check_finite(x: AnyArray, name: str, mask: AnyArray | None = None) -> None:
-    """Refuse NaN and infinity in the rows of a concrete matrix that `mask` keeps."""
-    if not is_concrete(x, mask):
+def check_finite(
+    x: AnyArray,
+    name: str,
+    mask: AnyArray | None = None,
+    *,
+    source: Any = None,
+    missing: bool = False,
+    remedy: str = "Drop or fill those rows.",
+) -> None:
+    """Refuse NaN and infinity in the rows of a concrete matrix that `mask` keeps.
+
+    `source`, what the user passed, lends the message its names. With `missing`, NaN may stay.
+    """
+    if not is_concrete(x, mask) or not x.size:
         return
-    bad = ~np.isfinite(np.asarray(x)).all(axis=1)
-    if mask is not None:
-        bad &= np.asarray(mask)
-    if bad.any():
+    if _in_host_memory(x):
+        found = _first_fault(np, missing, np.asarray(x), mask if mask is None else np.asarray(mask))
+    else:
+        with jax.ensure_compile_time_eval():
+            found = _on_device(x.shape, x.dtype, missing)(x, mask)
+    count, row, column = np.asarray(found).tolist()
+    if count:
+        table = source if isinstance(source, Table) else as_table(source) or array_table(x)
+        masked = isinstance(source, np.ma.MaskedArray) and not missing
+        masked = masked and np.ma.getmaskarray(source).reshape(x.shape)[row, column]
+        what = "masked entries" if masked else "infinity" if missing else "NaN or infinity"
         raise ValueError(
-            f"`{name}` holds NaN or infinity, first in row {bad.argmax()} "
-            f"({bad.sum()} of {len(bad)} rows). Drop or fill those rows."
+            f"`{name}` holds {what}, first in {table.place(row, column)} "
+            f"({count} of {len(x)} rows). {remedy}"
         )
+
+
+def _in_host_memory(x: AnyArray) -> bool:
+    """Whether NumPy can read `x` where it lies, which takes neither a copy nor a compilation."""
+    return isinstance(x, np.ndarray) or [device.platform for device in x.devices()] == ["cpu"]
+
+
+def _first_fault(xp: Any, missing: bool, x: Any, mask: Any) -> Any:
+    """How many rows are at fault, and the row and column of the first fault."""
+    fine = ~xp.isinf(x) if missing else xp.isfinite(x)
+    bad = ~fine.all(axis=1) if mask is None else ~fine.all(axis=1) & mask
+    row = bad.argmax()
+    # A reduction, since one row cannot be taken from an array that is sharded by rows.
+    cells = fine[row] if xp is np else (fine | (xp.arange(len(x)) != row)[:, None]).all(axis=0)
+    return xp.stack([bad.sum(), row, cells.argmin()])
+
+
+@functools.lru_cache(maxsize=32)
+def _on_device(shape: tuple[int, ...], dtype: Any, missing: bool) -> Any:
+    """A function of its own for each shape, so that its program is freed when it is evicted."""
+    return jax.jit(lambda x, mask: _first_fault(jnp, missing, x, mask))

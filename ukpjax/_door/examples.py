@@ -2,27 +2,33 @@
 
 from typing import Any
 
-from ukpjax._door.arrays import as_rows
+from ukpjax._door.alignment import aligned
+from ukpjax._door.schema import Schema, described
 
 
-def as_examples(x: Any, y: Any, *, minimum: int = 2) -> tuple[Any, Any]:
-    """`x` as (n, d) and `y` as (n, k), with at least `minimum` rows."""
-    x, y = as_rows(x, "x"), as_rows(y, "y")
+def described_examples(
+    x: Any, y: Any, *, minimum: int = 2, **allowed: bool
+) -> tuple[Any, Any, Schema, Schema]:
+    """`x` as (n, d) and `y` as (n, k), with at least `minimum` rows, and the schema of each.
+
+    `allowed` are the options of `described`, for `x`.
+    """
+    x, y = aligned({"x": x, "y": y})
+    (x, inputs), (y, targets) = described(x, "x", **allowed), described(y, "y")
     if len(x) != len(y):
         raise ValueError(
             f"`x` has {len(x)} rows and `y` has {len(y)}. Give one target row for each input row."
         )
     if len(x) < minimum:
         raise ValueError(f"`x` has {len(x)} sample(s). Give at least {minimum} rows.")
-    return x, y
+    return x, y, inputs, targets
+
+
+def as_examples(x: Any, y: Any, *, minimum: int = 2) -> tuple[Any, Any]:
+    """`x` as (n, d) and `y` as (n, k), with at least `minimum` rows."""
+    return described_examples(x, y, minimum=minimum)[:2]
 
 
 def as_queries(x: Any, width: int) -> Any:
-    """`x` as (m, width): rows to predict at."""
-    x = as_rows(x, "x")
-    if x.shape[1] != width:
-        raise ValueError(
-            f"`x` has {x.shape[1]} column(s), but the model was fitted on {width}. "
-            f"Pass shape (rows, {width}); a single row is x[None]."
-        )
-    return x
+    """`x` as (m, width): rows to predict at, with columns matched by position."""
+    return Schema.numeric(width).rows(x)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from ukpjax._door.alignment import aligned
 from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
 
 Named = dict[str, Any]
@@ -30,6 +31,8 @@ def enumerated(reps: Any, name: str) -> Named:
 
 def checked_rows(named: Named, mask: Any) -> tuple[dict[str, AnyArray], AnyArray | None]:
     """Finite float matrices on the same inputs, and the mask as booleans."""
+    *reps, mask = aligned(named | {"mask": mask})
+    named = dict(zip(named, reps, strict=True))
     rows = {name: as_rows(rep, name, finite=False) for name, rep in named.items()}
     (first, a), *rest = rows.items()
     for name, b in rest:
@@ -44,7 +47,7 @@ def checked_rows(named: Named, mask: Any) -> tuple[dict[str, AnyArray], AnyArray
         raise ValueError(f"`{first}` has {len(a)} rows. Pass at least 2: one for each input.")
     keep = None if mask is None else _checked_mask(mask, len(a))
     for name, x in rows.items():
-        check_finite(x, name, keep)
+        check_finite(x, name, keep, source=named[name])
     return rows, keep
 
 

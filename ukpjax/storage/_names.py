@@ -8,6 +8,7 @@ from typing import Any
 
 from ukpjax import kernels
 from ukpjax._compare.fingerprints import Fingerprint
+from ukpjax._door import Schema
 from ukpjax._learn.forecasting import Forecaster
 from ukpjax._learn.model import Candidate, Model
 from ukpjax._learn.point_flow import PointFlow
@@ -42,6 +43,7 @@ CLASSES: dict[str, type] = {
     "Polynomial": kernels.Polynomial,
     "Product": kernels.Product,
     "RationalQuadratic": kernels.RationalQuadratic,
+    "Schema": Schema,
     "Sum": kernels.Sum,
     "Triangular": kernels.Triangular,
     "Warped": kernels.Warped,

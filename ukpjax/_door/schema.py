@@ -1,0 +1,233 @@
+"""What a model remembers of its training columns, and how it reads new rows by that."""
+
+import dataclasses
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from ukpjax._door.arrays import (
+    AnyArray,
+    as_rows,
+    check_finite,
+    is_concrete,
+    numbers_of,
+    opened,
+    side_by_side,
+)
+from ukpjax._door.columns import Column, in_days
+from ukpjax._door.notices import warn
+from ukpjax._door.tables import Table, array_table
+
+_FLOATS = ("float16", "bfloat16", "float32")
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Schema:
+    """The columns of a table. Each tuple has one entry for each column.
+
+    Attributes:
+        names: As text; None if the columns had no names.
+        kinds: "number", "category", "date" or "duration". A date is read as days since 1970 in
+            UTC, and a duration in days.
+        categories: The levels that were seen. A level is read as its position here, and an unseen
+            one as their count.
+        zones: The time zone of dates that had one, else None.
+        precisions: The float type to whose precision the values were known.
+        clock: For a series, how its rows were spaced: "dates" or "numbers" if it had `times`,
+            else the step of a regular date index, such as "1 month(s)", else None.
+    """
+
+    names: tuple[str, ...] | None
+    kinds: tuple[str, ...]
+    categories: tuple[tuple[str | float, ...], ...]
+    zones: tuple[str | None, ...]
+    precisions: tuple[str, ...]
+    clock: str | None = None
+
+    @classmethod
+    def numeric(
+        cls, width: int, names: tuple[str, ...] | None = None, precision: str = "float64"
+    ) -> "Schema":
+        """Columns of numbers. Without `names` they are matched by position."""
+        return cls(names, ("number",) * width, ((),) * width, (None,) * width, (precision,) * width)
+
+    @property
+    def width(self) -> int:
+        return len(self.kinds)
+
+    @property
+    def eps(self) -> np.ndarray:
+        """Each column's relative rounding error as it came, (width,)."""
+        of = {precision: float(jnp.finfo(precision).eps) for precision in set(self.precisions)}
+        return np.array([of[precision] for precision in self.precisions])
+
+    def __repr__(self) -> str:
+        return f"Schema({_listed(self.names) if self.names else f'{self.width} columns'})"
+
+    def rows(
+        self, x: Any, name: str = "x", *, missing: bool = False, finite: bool = True
+    ) -> AnyArray:
+        """`x` as a float matrix of these columns, matched by name where both sides have names.
+
+        With `missing`, a missing value is NaN. With `finite=False` no value is checked.
+        """
+        table = opened(x, name)
+        numeric = set(self.kinds) == {"number"}
+        if not isinstance(table, Table) and numeric:
+            rows = as_rows(table, name, finite=False)
+            self._check_width(rows.shape[1], name)
+        else:
+            if not isinstance(table, Table):
+                if not is_concrete(table):
+                    raise TypeError(f"`{name}` is traced, so it can hold no categories or dates.")
+                table = array_table(table)
+            x = table = self.matched(table, name)
+            if numeric and table.matrix is not None:
+                rows = as_rows(table, name, finite=False)
+            else:
+                columns = [table.column(i, name) for i in range(self.width)]
+                rows = self._encoded(columns, table, name)
+        if finite:
+            check_finite(rows, name, source=x, missing=missing)
+        return rows
+
+    def matched(self, table: Table, name: str) -> Table:
+        """The columns of `table` that stand for these, in this order."""
+        ours, theirs = self.names, table.names
+        if ours is None or theirs is None or ours == theirs:
+            self._check_width(table.width, name)
+            return table
+        # 0, 1, 2… are what pandas calls the columns of an array, whatever they hold.
+        if set(ours).isdisjoint(theirs) or theirs == tuple(map(str, range(self.width))):
+            if table.width == self.width:
+                warn(
+                    f"`{name}` has the columns {_listed(theirs)}, but the model was fitted on "
+                    f"{_listed(ours)}, so they are matched by position. Rename them, or pass an "
+                    "array.",
+                    UserWarning,
+                )
+                return table
+            if len(table.shape) == 1:
+                self._check_width(1, name)
+        position = {column: i for i, column in enumerate(theirs)}
+        if absent := [column for column in ours if column not in position]:
+            raise ValueError(
+                f"`{name}` lacks the column(s) {_listed(absent)}, which the model was fitted on. "
+                f"It has {_listed(theirs)}."
+            )
+        counts = Counter(ours) | Counter(theirs)
+        if twice := [column for column in ours if counts[column] > 1]:
+            raise ValueError(
+                f"Several columns are named {twice[0]!r}, so those of `{name}` cannot be matched "
+                "by name. Pass exactly the training columns in their order, or rename them."
+            )
+        return table.selected([position[column] for column in ours])
+
+    def _check_width(self, width: int, name: str) -> None:
+        if width != self.width:
+            raise ValueError(
+                f"`{name}` has {width} column(s), but the model was fitted on {self.width}. "
+                f"Pass shape (rows, {self.width}); a single row is {name}[None], or "
+                f"{name}.iloc[[i]] of a frame."
+            )
+
+    def _encoded(self, columns: Sequence[Column], table: Table, name: str) -> np.ndarray:
+        encoded = [self._numbers(column, table, i, name) for i, column in enumerate(columns)]
+        return side_by_side(encoded)
+
+    def _numbers(self, column: Column, table: Table, i: int, name: str) -> np.ndarray:
+        kind, levels = self.kinds[i], self.categories[i]
+        if kind == "number":
+            return numbers_of(column, table, i, name)
+        absent = column.missing
+        if absent.all():
+            return np.full(len(absent), np.nan)
+        was = kind
+        if kind == "category":
+            was = "text" if any(isinstance(level, str) for level in levels) else "number"
+        was += " with a time zone" * (self.zones[i] is not None)
+        now = column.kind + " with a time zone" * (column.zone is not None)
+        if now != was:
+            raise TypeError(
+                f"`{name}` is of the kind '{now}' in {table.place(int(absent.argmin()), i)}, where "
+                f"the model was fitted on '{was}'. Convert that column."
+            )
+        if kind != "category":
+            return in_days(column.values)
+        code = {level: i for i, level in enumerate(levels)}
+        codes = [code.get(level, len(levels)) for level in _levels(column)]
+        return np.where(absent, np.nan, codes)
+
+
+def described(
+    x: Any, name: str, *, categories: bool = False, dates: bool = False, missing: bool = False
+) -> tuple[AnyArray, Schema]:
+    """`x` as a float matrix with one row per input, and the description of its columns.
+
+    Text, dates and missing values are refused with their column and row, unless asked for:
+
+    Args:
+        x: An array, tensor, frame or series.
+        name: What messages call it.
+        categories: Read text and categorical columns as codes.
+        dates: Read dates and durations as days.
+        missing: Read missing and masked values as NaN.
+    """
+    table = opened(x, name)
+    if not isinstance(table, Table):
+        rows = as_rows(table, name, finite=False)
+        schema = Schema.numeric(rows.shape[1], None, precision_of(x, rows))
+    elif table.matrix is not None or not table.width or not table.shape:
+        rows = as_rows(table, name, finite=False)
+        schema = Schema.numeric(table.width, table.names, precision_of(table.matrix, rows))
+    else:
+        columns = [table.column(i, name) for i in range(table.width)]
+        kinds = tuple(_kind(column, categories, dates) for column in columns)
+        pairs = list(zip(columns, kinds, strict=True))
+        schema = Schema(
+            table.names,
+            kinds,
+            tuple(_seen(column) if kind == "category" else () for column, kind in pairs),
+            tuple(column.zone if kind == "date" else None for column, kind in pairs),
+            tuple(precision_of(column.values) for column in columns),
+        )
+        rows = schema._encoded(columns, table, name)
+    check_finite(rows, name, source=x, missing=missing)
+    return rows, schema
+
+
+def _kind(column: Column, categories: bool, dates: bool) -> str:
+    if column.kind in ("date", "duration"):
+        return column.kind if dates else "number"
+    declared = column.kind == "text" or column.levels is not None
+    return "category" if categories and declared else "number"
+
+
+def _levels(column: Column) -> list[Any]:
+    """Each cell as a Python value that can be stored."""
+    cells = column.values.tolist()
+    return (
+        [cell if cell is None else str(cell) for cell in cells] if column.kind == "text" else cells
+    )
+
+
+def _seen(column: Column) -> tuple[Any, ...]:
+    """The levels that occur: in their declared order, or else sorted."""
+    seen = {level for level, out in zip(_levels(column), column.missing, strict=True) if not out}
+    spelled = str if column.kind == "text" else float
+    rank = {spelled(level): i for i, level in enumerate(column.levels or ())}
+    return tuple(sorted(seen, key=lambda level: (rank.get(level, 0), level)))
+
+
+def precision_of(*arrays: Any) -> str:
+    """The first of the arrays' types that is coarser than float64."""
+    types = (str(getattr(array, "dtype", "")).removeprefix("torch.") for array in arrays)
+    return next((dtype for dtype in types if dtype in _FLOATS), "float64")
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
+    return ", ".join(map(repr, names[:8])) + more

@@ -1,0 +1,115 @@
+"""Frames and series of any library behind one view: names, row labels and columns."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ukpjax._door.columns import Column, from_array, from_series
+
+_LIBRARIES = {"pandas", "polars", "pyarrow", "narwhals", "modin", "cudf"}
+
+
+class Table(NamedTuple):
+    """A table whose columns are converted on demand, so that unused ones may hold anything.
+
+    Attributes:
+        names: The columns' names as text; None for an array or a series without a name.
+        shape: (rows, columns), or (rows,) for a series.
+        read: Gives the column at a position.
+        index: The row labels of a pandas object.
+        matrix: All the values at once, if they are numbers of one NumPy dtype.
+    """
+
+    names: tuple[str, ...] | None
+    shape: tuple[int, ...]
+    read: Callable[[int], Column]
+    index: Any = None
+    matrix: np.ndarray | None = None
+
+    @property
+    def width(self) -> int:
+        return int(np.prod(self.shape[1:]))
+
+    def column(self, position: int, name: str) -> Column:
+        try:
+            return self.read(position)
+        except TypeError as error:
+            raise TypeError(
+                f"`{name}` must be a rectangular array of numbers, but {self.title(position)} "
+                f"cannot be read, as {error}. Drop that column or encode it as numbers."
+            ) from None
+
+    def selected(self, positions: Sequence[int]) -> "Table":
+        """The table of some columns."""
+        return Table(
+            self.names and tuple(self.names[i] for i in positions),
+            (self.shape[0], len(positions)),
+            lambda i: self.read(positions[i]),
+            self.index,
+            None if self.matrix is None else self.matrix[:, positions],
+        )
+
+    def title(self, position: int) -> str:
+        """What a message calls a column."""
+        return f"column {self.names[position]!r}" if self.names else f"column {position}"
+
+    def place(self, row: int, position: int) -> str:
+        """What a message calls a cell."""
+        label = "" if self.index is None else str(self.index[row])
+        label = f" (index {label})" if label not in ("", str(row)) else ""
+        column = f", {self.title(position)}" if self.names or self.width > 1 else ""
+        return f"row {row}{label}{column}"
+
+
+def as_table(x: Any) -> Table | None:
+    """The view of a frame or series; None for anything else."""
+    libraries = {cls.__module__.partition(".")[0] for cls in type(x).__mro__} & _LIBRARIES
+    if "narwhals" in libraries:
+        return as_table(x.to_native())
+    if not libraries:
+        return None
+    if hasattr(type(x), "collect"):
+        raise TypeError(f"A {type(x).__name__} holds no data yet. Call `.collect()` on it first.")
+    if "pyarrow" in libraries:
+        return _arrow(x)
+    if "polars" in libraries:
+        columns = x.get_columns() if hasattr(x, "get_columns") else [x]
+        if any(column.dtype.is_nested() for column in columns) and len(columns) == 1:
+            return None  # One vector in each cell, which NumPy reads as a matrix.
+        names = _names([column.name for column in columns])
+        return Table(names, x.shape, lambda i: from_series(columns[i]))
+    if not hasattr(x, "iloc"):
+        if not hasattr(x, "to_series"):
+            return None
+        return Table(None, x.shape, lambda _: from_series(x.to_series()))  # An index.
+    if x.ndim == 1:
+        return Table(_names([x.name]), x.shape, lambda _: from_series(x), x.index)
+    dtype, *others = set(x.dtypes) or [None]
+    plain = not others and isinstance(dtype, np.dtype) and dtype.kind in "biuf"
+    matrix = x.to_numpy() if plain else None
+    return Table(_names(x.columns), x.shape, lambda i: from_series(x.iloc[:, i]), x.index, matrix)
+
+
+def array_table(array: Any) -> Table:
+    """The view of an array of any dtype, with its later axes flattened."""
+    flat = (*array.shape, 1)[0], int(np.prod(array.shape[1:]))
+    return Table(None, array.shape, lambda i: from_array(np.asanyarray(array).reshape(flat)[:, i]))
+
+
+def _arrow(x: Any) -> Table | None:
+    import pyarrow as pa
+
+    if isinstance(x, pa.Table | pa.RecordBatch):
+        names, shape, columns = _names(x.column_names), x.shape, x.columns
+    elif isinstance(x, pa.Array | pa.ChunkedArray):
+        names, shape, columns = None, (len(x),), [x]
+    else:
+        return None
+    return Table(names, shape, lambda i: from_series(pa.table({"": columns[i]}).column(0)))
+
+
+def _names(names: Sequence[Any]) -> tuple[str, ...] | None:
+    if len(names) == 1 and (names[0] is None or names[0] == ""):
+        return None
+    return tuple(map(str, names))
