@@ -13,9 +13,10 @@ BASE = {"_door", "_progress", "_pytrees"}
 CORE = {name: BASE for name in BASE} | {
     "_linalg": BASE,
     "kernels": BASE | {"_linalg"},
-    "_compare": BASE | {"_linalg", "kernels"},
-    "_learn": BASE | {"_linalg", "kernels"},
-    "measures": BASE | {"_linalg", "kernels", "_compare"},
+    "solvers": BASE | {"_linalg", "kernels"},
+    "_compare": BASE | {"_linalg", "kernels", "solvers"},
+    "_learn": BASE | {"_linalg", "kernels", "solvers"},
+    "measures": BASE | {"_linalg", "kernels", "solvers", "_compare"},
     "losses": {"_learn"},
 }
 HEAVY = {"torch", "transformers", "pandas", "matplotlib", "sklearn"}

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from ukpjax._compare.streams import Stream
-from ukpjax._linalg.nystrom import landmark_rows
+from ukpjax.solvers.features import landmark_rows
 
 X = np.random.default_rng(0).normal(size=(9000, 6))
 

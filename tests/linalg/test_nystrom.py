@@ -3,8 +3,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
+from ukpjax._linalg.factorisations import whitening
 from ukpjax._linalg.hashing import _splitmix, index_hash
-from ukpjax._linalg.nystrom import landmark_rows, nystrom_features
+from ukpjax.solvers.features import landmark_rows
+
+
+def nystrom_features(k_nm, k_mm):
+    return k_nm @ whitening(k_mm)
+
 
 M = 40
 features = jax.jit(nystrom_features)

@@ -9,77 +9,72 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._compare import blocks, factors, norms, resolution, settings
-from ukpjax._compare.distances import between_fingerprints, root
+from ukpjax._compare import blocks, norms, settings
+from ukpjax._compare.comparisons import Comparison, comparison
+from ukpjax._compare.distances import Representation, between_fingerprints, finished
 from ukpjax._compare.fingerprints import Fingerprint
-from ukpjax._compare.routes import Prepared, Route, over_grid, squared_gap
-from ukpjax._door import checked_rows, enumerated, is_concrete, warn
-from ukpjax._linalg.separation import squared_separation
+from ukpjax._compare.precision import Table, refined, report
+from ukpjax._compare.routes import Prepared, Route
+from ukpjax._door import enumerated, is_concrete
+from ukpjax._linalg.batching import batch_map, each_pair
+from ukpjax._linalg.devices import by_platform
 from ukpjax.kernels import Kernel
-from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.solvers import Cholesky, Eigh
+
+_TPU_BATCHED = 256  # A TPU's `eigh` takes larger matrices one at a time, and compiles slowly.
+_FLOAT32_LAM = 1e-3  # Below this, `eigh` in float32 loses digits that Cholesky keeps.
+_PADDED = 512  # Up to this many rows, padding costs all pairs less than compiling does.
 
 
 class _SquaredUKP(blocks.Measure):
     route: Route
     order: float = eqx.field(static=True)
-    columns: int = eqx.field(static=True)
     eigh_on_accelerators: bool = eqx.field(static=True)
 
     def footprint(self, n: int) -> tuple[int, int]:
-        halved = self.order == 2 and not self.route.thin
-        return n * self.columns, len(self.route.lam) * n * self.columns // (2 if halved else 1)
+        entries = n * self.route.solver.columns(n)
+        halved = self.order == 2 and not self.route.solver.thin
+        return entries, len(self.route.lam) * entries // (2 if halved else 1)
 
     def prepare(self, x: Array, weights: Array) -> Prepared:
-        s, shape = self.route.prepare(x, weights)
-        return jnp.pad(s, ((0, 0), (0, self.columns - s.shape[1]))), shape
+        return self.route.prepare(x, weights)
 
-    def embed(self, prepared: Prepared) -> tuple[Any, resolution.Health]:
+    def embed(self, prepared: Prepared, weights: Array) -> tuple[Any, Any]:
+        def by(route: Route, prepared: Prepared) -> tuple[Any, Any]:
+            shared = route.decompose(prepared)
+            return route.over_grid(lambda lam: self._stored(*route.at(shared, lam)), weights)
+
+        chosen = partial(by, self.route)
         if not self.eigh_on_accelerators:
-            return self._embed(self.route, prepared)
-        batched = dataclasses.replace(self.route, method="eigh")
-        return lax.platform_dependent(
-            prepared, cpu=partial(self._embed, self.route), default=partial(self._embed, batched)
-        )
+            return chosen(prepared)
+        batched = partial(by, dataclasses.replace(self.route, solver=Eigh()))
+        on_tpu = {"tpu": chosen} if len(weights) > _TPU_BATCHED else {}
+        return by_platform(prepared, cpu=chosen, default=batched, **on_tpu)
 
-    def _embed(self, route: Route, prepared: Prepared) -> tuple[Any, resolution.Health]:
-        finish = route.factorise(prepared)
+    def adopt(self, known: Any) -> tuple[Any, Any]:
+        return batch_map(self._stored, *known)
 
-        def at(lam: Array) -> tuple[Any, resolution.Health]:
-            h: Any
-            h, health = finish(lam)
-            if route.thin:
-                return (h, factors.squared_overlap(h, h)), health
-            if self.order == 2:
-                return (blocks.packed(h.residual), jnp.diagonal(h.residual), h.tail), health
-            return h, health
-
-        return over_grid(at, route.grid(prepared[0].dtype))
+    def _stored(self, smoother: Any, health: Any) -> tuple[Any, Any]:
+        return smoother.stored() if self.order == 2 else smoother, health
 
     def compare(self, e: Any, f: Any) -> Float[Array, "m k L"]:
         def at(index: Array) -> Array:
             u, v = jax.tree.map(lambda x: x[:, index if x.shape[1] > 1 else 0], (e, f))
-            if self.route.thin:
-                return blocks.each_pair(
-                    lambda a, b: factors.factor_separation(a[0], b[0], a[1] + b[1]), u, v
-                )
-            if self.order != 2:
-                return blocks.each_pair(partial(squared_gap, order=self.order), u, v)
-            _, main, tail = u if v is None else v
-            diagonals = lax.map(
-                lambda row: jnp.square((main - row[0][None]) + (tail - row[1][None])).sum(1), u[1:]
-            )
-            return 2 * squared_separation(u[0], v and v[0]) + diagonals
+            if self.order == 2:
+                return u.squared_gaps(v)
+            return each_pair(partial(norms.squared_gap, order=self.order), u, v)
 
-        return jnp.moveaxis(over_grid(at, jnp.arange(len(self.route.lam))), 0, -1)
+        grid = jnp.arange(len(self.route.lam))
+        entries = max(x.size for x in jax.tree.leaves((e, f))) // len(grid)
+        return jnp.moveaxis(batch_map(at, grid, entries=entries), 0, -1)
 
 
 def pairwise(
-    reps: Iterable[ArrayLike | Fingerprint],
-    others: Iterable[ArrayLike | Fingerprint] | None = None,
+    reps: Iterable[Representation],
+    others: Iterable[Representation] | None = None,
     *,
     kernel: Kernel | None = None,
     lam: ArrayLike | None = None,
@@ -96,12 +91,12 @@ def pairwise(
 ) -> Float[Array, "... m k"]:
     """`distance` between all pairs, factoring each representation once.
 
-    On accelerators, method="auto" uses batched eigen-solves. Arguments not listed here are those
-    of `distance`.
+    On accelerators, method="auto" uses batched eigen-solves, except on a TPU above 256 rows and in
+    float32 at a `lam` below 1e-3. Arguments not listed here are those of `distance`.
 
     Args:
         reps: M representations of the same inputs, of any widths: a list, a dictionary's values,
-            or a stack of shape (M, n, ...). Or M fingerprints.
+            or a stack of shape (M, n, ...). Any may be a `Reference`. Or M fingerprints.
         others: N more, to compare `reps` with. By default, `reps` themselves.
         memory_limit: bytes to work in, beyond the inputs; by default half the device's memory.
             Embeddings that do not fit are computed again when needed.
@@ -112,70 +107,43 @@ def pairwise(
         Shape (M, N), or (L, M, N) for `lam` of shape (L,).
     """
     options: dict[str, Any] = dict(
-        kernel=kernel, normalize=normalize, method=method, filter=filter, rank=rank
-    )
+        kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask, filter=filter,
+        rank=rank,
+    )  # fmt: skip
     order = norms.schatten_order(norm)
     left = enumerated(reps, "reps")
     right = None if others is None else enumerated(others, "others")
-    named = left | (right or {})
+    named, m = left | (right or {}), len(left)
     if any(isinstance(rep, Fingerprint) for rep in named.values()):
-        options |= {"lam": lam, "mask": mask}
-        return root(between_fingerprints(left, right, order, integrate, options))
-
-    rows, keep = checked_rows(named, mask)
-    shapes, m = [x.shape for x in rows.values()], len(left)
-    grid = settings.lam_grid(lam, integrate)
+        return between_fingerprints(left, right, order, integrate, options, root=True)
     pairs = m * (m - 1) // 2 if right is None else m * len(right)
-    route = settings.choose_route(shapes, lam=grid, order=order, pairs=pairs, **options)
-    batched = method == "auto" and route.method == "cholesky"
-    measure = _SquaredUKP(route, order, settings.columns(route, shapes), batched)
-    arrays = settings.on_device(route, rows, keep)
-    compute = partial(
-        blocks.all_pairs, measure, mask=keep, remedy=settings.SCALABLE, memory_limit=memory_limit,
-        progress=progress, mesh=mesh,
-    )  # fmt: skip
-    squares, health = compute(arrays[:m], None if right is None else arrays[m:])
-    if is_concrete(squares):
-        dtype = squares.dtype
-        least = blocks.least_memory(measure, shapes[0][0], dtype)
-        able = resolution.can_refine(dtype, least, memory_limit)
-        squares, health = _refined(compute, arrays, squares, health, right is None, able)
-        count = shapes[0][0] if keep is None else int(np.sum(keep))
-        resolution.report(squares, health, list(named), count, np.asarray(route.lam), dtype)
-    return _finish(squares, route, right is None, integrate, grid.ndim > 0)
+    whole = comparison(named, order=order, integrate=integrate, pairs=pairs, **options)
+    if memory_limit is None and len(whole.rows[0]) <= _PADDED:
+        whole = whole.padded()
+    running = dict(memory_limit=memory_limit, progress=progress, mesh=mesh)
+    table = exact_table(whole, None if right is None else m, order, method == "auto", **running)
+    report(table, whole, list(named))
+    return finished(table, whole.route.lam, whole.grid, integrate, root=True, same=right is None)
 
 
-def _refined(
-    compute: Any, arrays: list[Any], squares: Any, health: Any, same: bool, able: bool
-) -> tuple[Any, resolution.Health]:
-    """Redo in float64 the representations of every pair that float32 cannot vouch for."""
-    squares, health = jax.tree.map(np.array, (squares, health))
-    m = len(squares)
-    offset = 0 if same else m
-    doubt = resolution.doubtful(squares, health.rounding[:m, None] + health.rounding[None, offset:])
-    if same:
-        doubt[np.diag_indices(m)] &= ~np.isfinite(squares[np.diag_indices(m)])
-    if not doubt.any() or squares.dtype != np.float32:
-        return squares, health
-    if not able:
-        warn(resolution.UNREFINED)
-        return squares, health
-    rows, columns = (np.flatnonzero(doubt.any(axis=(axis, 2))) for axis in (1, 0))
-    members = rows if same else np.concatenate([rows, columns + m])
-    with jax.enable_x64():
-        wide = [np.asarray(arrays[i], np.float64) for i in members]
-        better, notes = jax.device_get(compute(wide[: len(rows)], wide[len(rows) :] or None))
-    squares[np.ix_(rows, columns)] = better
-    for field, values in zip(health, notes, strict=True):
-        field[members] = values
-    return squares, health
+def exact_table(
+    whole: Comparison, m: int | None, order: float, auto: bool, **running: Any
+) -> Table:
+    """Squared distances from the first `m` representations to the rest, or among them all."""
 
+    def measure(part: Comparison) -> _SquaredUKP:
+        lam = part.route.lam
+        precise = part.dtype == np.float64 or (
+            is_concrete(lam) and jax.device_get(lam).min() >= np.float32(_FLOAT32_LAM) * 0.999
+        )
+        free = auto and isinstance(part.route.solver, Cholesky) and not any(part.known)
+        return _SquaredUKP(part.route, order, bool(free and precise))
 
-@eqx.filter_jit
-def _finish(squares: Array, route: Route, same: bool, integrate: bool, grid: bool) -> Array:
-    squares = jnp.moveaxis(squares, -1, 0)
-    if same:  # Multiplying keeps a NaN.
-        squares = squares * (1 - jnp.eye(squares.shape[1], dtype=squares.dtype))[None]
-    if integrate:
-        return safe_sqrt(norms.integrated(squares, route.grid(squares.dtype)))
-    return safe_sqrt(squares if grid else squares[0])
+    def compute(part: Comparison, m: int | None, **changes: Any) -> Table:
+        return Table(
+            *blocks.all_pairs(measure(part), part, m, remedy=settings.SCALABLE, **running | changes)
+        )
+
+    needed = blocks.least_memory(measure(whole), len(whole.rows[0]), whole.dtype)
+    again = partial(compute, mesh=None)
+    return refined(compute(whole, m), whole, again, needed, running.get("memory_limit"))

@@ -8,15 +8,17 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, Float
 
-from ukpjax._compare.representations import common_dtype, row_weights
-from ukpjax._door import AnyArray, check_mesh, check_positive
-from ukpjax._linalg.devices import spread
-from ukpjax._linalg.factorisations import batch_map
-from ukpjax._linalg.memory import check_memory, device_memory
+from ukpjax._compare.comparisons import Comparison
+from ukpjax._compare.representations import row_weights
+from ukpjax._door import check_mesh, check_positive
+from ukpjax._linalg.batching import batch_map, spread, stacked
+from ukpjax._linalg.devices import check_memory, device_memory, device_of
+from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 
 _WORKSPACE = 7  # Matrices that embedding one representation holds at its peak.
@@ -30,9 +32,13 @@ class Measure(eqx.Module):
     def prepare(self, x: Float[Array, "n d"], weights: Float[Array, " n"]) -> Any:
         """The step that depends on the width. Its result's shape must not."""
 
-    def embed(self, prepared: Any) -> tuple[Any, Any]:
+    def embed(self, prepared: Any, weights: Float[Array, " n"]) -> tuple[Any, Any]:
         """An embedding, and small notes to hand back to the caller."""
         return prepared, None
+
+    def adopt(self, known: Any) -> tuple[Any, Any]:
+        """What `embed` would give, from a `Reference`'s smoothers."""
+        raise TypeError("This measure takes arrays, not a `Reference`.")
 
     @abc.abstractmethod
     def compare(self, e: Any, f: Any | None) -> Float[Array, "m k ..."]:
@@ -43,70 +49,40 @@ class Measure(eqx.Module):
         """The entries in one working matrix, and in one embedding."""
 
 
-def packed(matrix: Float[Array, "n n"]) -> Float[Array, " p"]:
-    """Each entry below the diagonal of a symmetric matrix once, with no gather.
-
-    The two triangles on the diagonal interlock into one square.
-    """
-    matrix = jnp.pad(matrix, (0, len(matrix) % 2))
-    h = len(matrix) // 2
-    interlocked = jnp.tril(matrix[:h, :h], -1) + jnp.triu(matrix[h:, h:], 1)
-    # Fused with its neighbours, a concatenation is several times slower on CPU than a plain copy.
-    halves = lax.optimization_barrier([interlocked, matrix[h:, :h]])
-    return lax.optimization_barrier(jnp.concatenate(halves)).ravel()
-
-
-def each_pair(function: Any, e: Any, f: Any | None) -> Float[Array, "m k ..."]:
-    """A symmetric `function(eᵢ, fⱼ)` on all pairs, one pair at a time."""
-    other = e if f is None else f
-    m, k = (len(jax.tree.leaves(batch)[0]) for batch in (e, other))
-    rows, columns = jnp.triu_indices(m) if f is None else jnp.divmod(jnp.arange(m * k), k)
-
-    @jax.checkpoint
-    def one(pair: tuple[Array, Array]) -> Array:
-        i, j = pair
-        return function(jax.tree.map(lambda x: x[i], e), jax.tree.map(lambda x: x[j], other))
-
-    values = lax.map(one, (rows, columns))
-    out = jnp.zeros((m, k, *values.shape[1:]), values.dtype).at[rows, columns].set(values)
-    return out.at[columns, rows].set(values) if f is None else out
-
-
 def all_pairs(
     measure: Measure,
-    reps: list[AnyArray],
-    others: list[AnyArray] | None,
-    mask: AnyArray | None,
+    whole: Comparison,
+    m: int | None,
     *,
     remedy: str,
     memory_limit: float | None = None,
     progress: bool = False,
     mesh: Mesh | None = None,
 ) -> tuple[Float[Array, "m k ..."], Any]:
-    """The measure on all pairs, and the notes of `reps` followed by those of `others`.
+    """The measure from the first `m` representations to the rest, or among all; and their notes.
 
     Two blocks of embeddings are held at a time. If the representations fill more, later blocks
     are embedded again for each earlier one.
     """
     check_mesh(mesh)
-    everything = reps + (others or [])
-    n, dtype = len(reps[0]), common_dtype(*everything)
-    chunk, size = _plan(measure, n, dtype, len(everything), remedy, memory_limit, mesh)
+    count, same = len(whole.rows), m is None
+    m = count if m is None else m
+    chunk, size = _plan(measure, whole, remedy, memory_limit, mesh)
     if progress:
-        chunk = min(chunk, max(-(-len(everything) // 10), 1 if mesh is None else mesh.size))
-    if len(everything) <= 2 * size:
-        size = len(everything)
-    left = list(_runs(range(len(reps)), size))
-    right = left if others is None else list(_runs(range(len(reps), len(everything)), size))
-    same = others is None
-    total = len(reps) + sum(len(b) for i in range(len(left)) for b in right[(i + 1) * same :])
+        chunk = min(chunk, max(-(-count // 10), 1 if mesh is None else mesh.size))
+    if count <= 2 * size:
+        size = count
+    left = list(_runs(range(m), size))
+    right = left if same else list(_runs(range(m, count), size))
+    total = m + sum(len(b) for i in range(len(left)) for b in right[(i + 1) * same :])
     notes: dict[int, Any] = {}
     tiles: list[list[Any]] = []
     with progress_bar(total, "factorising", progress) as bar:
 
         def embedded(block: range) -> Any:
-            members = [everything[i] for i in block]
-            out, notes[block.start] = _embed_block(measure, members, mask, dtype, chunk, mesh, bar)
+            out, notes[block.start] = _embed_block(
+                measure, whole.among(block), whole.dtype, chunk, mesh, bar
+            )
             return out
 
         for i, block in enumerate(left):
@@ -114,7 +90,7 @@ def all_pairs(
             tiles.append([])
             for j, other in enumerate(right):
                 if same and j < i:
-                    tile = jnp.swapaxes(tiles[j][i], 0, 1)
+                    tile = None
                 else:
                     tile = _compare(measure, e, None if same and j == i else embedded(other), mesh)
                 tiles[i].append(jax.block_until_ready(tile))
@@ -129,17 +105,19 @@ def least_memory(measure: Measure, n: int, dtype: Any) -> int:
 
 
 def _plan(
-    measure: Measure, n: int, dtype: Any, count: int, remedy: str, limit: Any, mesh: Mesh | None
+    measure: Measure, whole: Comparison, remedy: str, limit: Any, mesh: Mesh | None
 ) -> tuple[int, int]:
     """How many representations to embed in one call, and how many make a block."""
     if limit is not None:
         check_positive(limit, "memory_limit")
+    n, dtype, count = len(whole.rows[0]), whole.dtype, len(whole.rows)
+    device = device_of(whole.rows, mesh)
     matrix, stored = (entries * dtype.itemsize for entries in measure.footprint(n))
     least = least_memory(measure, n, dtype)
-    check_memory(least, f"Comparing {n:,} rows", remedy, limit)
-    budget = max(least, device_memory() // 2) if limit is None else int(limit)
+    check_memory(least, f"Comparing {n:,} rows", remedy, device, limit)
+    budget = max(least, device_memory(device) // 2) if limit is None else int(limit)
     devices = 1 if mesh is None else mesh.size
-    if jax.default_backend() == "cpu":  # A batch runs as a loop, so its members share a workspace.
+    if device.platform == "cpu":  # A batch runs as a loop, so its members share a workspace.
         fixed, each = _WORKSPACE * matrix, matrix + stored
         chunk = min(_CPU_CHUNK // stored, (budget - fixed) // (3 * each))
     else:
@@ -156,58 +134,69 @@ def _runs(indices: range, longest: int) -> Iterator[range]:
 
 
 def _embed_block(
-    measure: Measure, reps: list[Any], mask: Any, dtype: Any, chunk: int, mesh: Any, bar: Any
+    measure: Measure, part: Comparison, dtype: Any, chunk: int, mesh: Any, bar: Any
 ) -> tuple[Any, Any]:
-    runs = list(_runs(range(len(reps)), chunk))
-    ragged = len({x.shape for x in reps}) > 1
+    count, mask = len(part.rows), part.mask
+    runs = list(_runs(range(count), 1 if any(part.known) else chunk))
+    ragged = len({x.shape for x in part.rows}) > 1
     block = None
     for run in runs:
-        start = min(run.start, len(reps) - len(runs[0]))  # A short last run overlaps: one shape.
-        items = reps[start : start + len(runs[0])]
-        if ragged:  # Only the first step is compiled for each width.
-            items = [_prepare(measure, x, mask, dtype) for x in items]
-        out = _embed(measure, items, mask, dtype, ragged, mesh)
+        start = min(run.start, count - len(runs[0]))  # A short last run overlaps: one shape.
+        items = list(part.rows[start : start + len(runs[0])])
+        if known := part.known[start]:
+            out = _adopt(measure, known, dtype)
+        else:
+            if ragged:  # Only the first step is compiled for each width.
+                items = [_prepare(measure, x, mask, dtype) for x in items]
+            out = _embed(measure, items, mask, len(part.rows[0]), dtype, ragged, mesh)
         del items
         if len(runs) == 1:
             block = out
         else:
-            block = _put(_empty(out, len(reps)) if block is None else block, out, start)
+            block = _put(_empty(out, count) if block is None else block, out, np.int32(start))
         del out
         jax.block_until_ready(block)  # Queued calls would each hold their buffers.
         bar.update(len(run))
     return block  # type: ignore[return-value]
 
 
-@eqx.filter_jit
+@compiled
 def _prepare(measure: Measure, x: Array, mask: Any, dtype: Any) -> Any:
     return measure.prepare(x.astype(dtype), row_weights(mask, len(x), dtype))
 
 
-@eqx.filter_jit
+@compiled
 def _embed(
-    measure: Measure, items: list[Any], mask: Any, dtype: Any, ready: bool, mesh: Any
+    measure: Measure, items: list[Any], mask: Any, n: int, dtype: Any, ready: bool, mesh: Any
 ) -> Any:
-    def share(batch: Any, shared: tuple[Measure, Any]) -> Any:
-        measure, mask = shared
-        return batch_map(
-            lambda item: measure.embed(item if ready else _prepare(measure, item, mask, dtype)),
-            batch,
-        )
+    def share(batch: Any, shared: tuple[Measure, Array]) -> Any:
+        measure, weights = shared
 
-    return spread(share, jax.tree.map(lambda *x: jnp.stack(x), *items), (measure, mask), mesh)
+        def one(item: Any) -> Any:
+            prepared = item if ready else measure.prepare(item.astype(dtype), weights)
+            return measure.embed(prepared, weights)
+
+        return batch_map(one, batch)
+
+    return spread(share, stacked(items), (measure, row_weights(mask, n, dtype)), mesh)
 
 
-@eqx.filter_jit
+@compiled
+def _adopt(measure: Measure, known: Any, dtype: Any) -> Any:
+    return jax.tree.map(lambda x: x[None].astype(dtype), measure.adopt(known))
+
+
+@compiled
 def _empty(like: Any, count: int) -> Any:
     return jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), like)
 
 
-@partial(jax.jit, donate_argnums=0)
-def _put(block: Any, chunk: Any, start: int) -> Any:
+@partial(compiled, donate=True)
+def _put(block: Any, chunk: Any, start: Any) -> Any:
     return jax.tree.map(lambda b, c: lax.dynamic_update_slice_in_dim(b, c, start, 0), block, chunk)
 
 
-@eqx.filter_jit
+@compiled
 def _compare(measure: Measure, e: Any, f: Any | None, mesh: Mesh | None) -> Array:
     if mesh is None:
         return measure.compare(e, f)
@@ -216,7 +205,12 @@ def _compare(measure: Measure, e: Any, f: Any | None, mesh: Mesh | None) -> Arra
     return out if f is not None else (out + jnp.swapaxes(out, 0, 1)) / 2
 
 
-@jax.jit
-def _assemble(tiles: list[list[Array]], notes: list[Any]) -> tuple[Array, Any]:
-    table = jnp.concatenate([jnp.concatenate(row, axis=1) for row in tiles])
+@compiled
+def _assemble(tiles: list[list[Any]], notes: list[Any]) -> tuple[Array, Any]:
+    """Join the blocks. One that is None mirrors another."""
+    rows = [
+        [jnp.swapaxes(tiles[j][i], 0, 1) if tile is None else tile for j, tile in enumerate(row)]
+        for i, row in enumerate(tiles)
+    ]
+    table = jnp.concatenate([jnp.concatenate(row, axis=1) for row in rows])
     return table, jax.tree.map(lambda *x: jnp.concatenate(x), *notes)

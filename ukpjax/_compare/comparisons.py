@@ -1,6 +1,5 @@
-"""Two representations made ready for comparison, either of which may be factored already."""
+"""Representations of the same inputs made ready for comparison. Any may be factored already."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,19 +7,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, ArrayLike
 
-from ukpjax._compare import resolution, settings
+from ukpjax._compare import settings
 from ukpjax._compare.fingerprints import Fingerprint
-from ukpjax._compare.representations import common_dtype, row_weights
-from ukpjax._compare.resolution import Health
-from ukpjax._compare.routes import Embedding, Route, over_grid
-from ukpjax._door import AnyArray, Named, checked_rows, is_concrete, warn
-from ukpjax._linalg.memory import check_memory
+from ukpjax._compare.representations import common_dtype, for_device, row_weights
+from ukpjax._compare.resolution import Health, check_factored
+from ukpjax._compare.routes import Embedded, Route
+from ukpjax._door import AnyArray, Named, checked_rows, is_concrete
+from ukpjax._linalg.batching import side_by_side, stacked
+from ukpjax._linalg.devices import check_memory, device_of
+from ukpjax._linalg.programs import compiled, constant
 from ukpjax.kernels import Kernel
+from ukpjax.solvers import Nystrom
 
-_MATRICES = 8  # Matrices of the route's size that one comparison holds at its peak.
+_MATRICES = 8  # Matrices of the solver's size that one comparison holds at its peak.
+_PADDED_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
 
 
 class Reference(eqx.Module):
@@ -29,116 +31,145 @@ class Reference(eqx.Module):
     _rows: AnyArray
     _mask: AnyArray | None
     _route: Route
-    _embedded: tuple[Embedding, Health]
+    _embedded: Embedded
     _grid: bool = eqx.field(static=True)
+
+    def _settings(self) -> dict[str, Any]:
+        """The arguments of `reference` that make this one again."""
+        route, solver = self._route, self._route.solver
+        low_rank = isinstance(solver, Nystrom)
+        return {
+            "kernel": route.kernel,
+            "lam": route.lam if self._grid else route.lam[0],
+            "normalize": route.normalize,
+            "method": "auto" if low_rank else solver.name,
+            "mask": self._mask,
+            "filter": getattr(solver, "filter", "tikhonov"),
+            "rank": solver.rank if isinstance(solver, Nystrom) else None,
+        }
+
+    def __repr__(self) -> str:
+        if not (eqx.is_array(self._rows) and self._rows.ndim == 2 and is_concrete(self)):
+            return super().__repr__()
+        shown = {"shape": self._rows.shape} | self._settings() | {"mask": None}
+        parts = [f"{name}={value}" for name, value in shown.items() if value is not None]
+        return f"Reference({', '.join(parts)})"
 
 
 class Comparison(NamedTuple):
-    """Checked rows, their route, and for each side the smoothers, if they are known."""
+    """Checked rows, their route, and for each representation its smoothers, if they are known."""
 
     route: Route
     rows: Sequence[AnyArray]
     mask: AnyArray | None
-    known: list[tuple[Embedding, Health] | None]
+    known: Sequence[Embedded | None]
     grid: bool
+
+    @property
+    def dtype(self) -> Any:
+        return common_dtype(*self.rows)
 
     @property
     def kept(self) -> int:
         """Rows that the mask keeps."""
-        return len(self.rows[0]) if self.mask is None else int(np.sum(self.mask))
+        return len(self.rows[0]) if self.mask is None else int(np.sum(jax.device_get(self.mask)))
 
     @property
     def memory(self) -> int:
-        """Bytes needed at the peak."""
-        width = settings.columns(self.route, [x.shape for x in self.rows])
-        return _MATRICES * len(self.rows[0]) * width * common_dtype(*self.rows).itemsize
+        """Bytes needed at the peak, for two representations."""
+        n = len(self.rows[0])
+        return _MATRICES * n * self.route.solver.columns(n) * self.dtype.itemsize
+
+    def checked_size(self) -> "Comparison":
+        """Itself, unless it cannot fit in memory."""
+        what = f"Comparing {len(self.rows[0]):,} rows"
+        check_memory(self.memory, what, settings.SCALABLE, device_of(self.rows))
+        return self
 
     def weights(self) -> Array:
-        return row_weights(self.mask, len(self.rows[0]), common_dtype(*self.rows))
+        return row_weights(self.mask, len(self.rows[0]), self.dtype)
+
+    def among(self, members: Any) -> "Comparison":
+        rows, known = ([items[i] for i in members] for items in (self.rows, self.known))
+        return self._replace(rows=rows, known=known)
+
+    def padded(self) -> "Comparison":
+        """With masked rows added up to one of a few sizes, where that costs less than compiling.
+
+        Under a transformation, the shapes are the caller's to choose.
+        """
+        n = len(self.rows[0])
+        if n > _PADDED_SIZES[-1] or any(self.known) or not is_concrete(self):
+            return self
+        extra = next(size for size in _PADDED_SIZES if size >= n) - n
+        mask = np.ones(n, bool) if self.mask is None else self.mask
+        return self._replace(rows=[_padded(x, extra) for x in self.rows], mask=_padded(mask, extra))
 
     def over_grid(self, function: Callable[..., Any], weights: Array) -> tuple[Any, Health]:
-        """`function(H_a, H_b)` at each λ, and the health of both, with shape (2, L)."""
-        finish = [
-            None if known else self.route.factorise(self.route.prepare(x, weights))
-            for x, known in zip(self.rows, self.known, strict=True)
-        ]
+        """`function(*smoothers)` at each λ, and their health, with shape (representations, L)."""
+        route = self.route
+        fresh = [x for x, known in zip(self.rows, self.known, strict=True) if not known]
+        shared = side_by_side(route.decompose, [route.prepare(x, weights) for x in fresh])
 
         def at(lam: Array, known: list[Any]) -> tuple[Any, Health]:
-            sides = [f(lam) if f else ready for f, ready in zip(finish, known, strict=True)]
-            embeddings, health = zip(*sides, strict=True)
-            return function(*embeddings), jax.tree.map(lambda *x: jnp.stack(x), *health)
+            made = iter(side_by_side(lambda one: route.at(one, lam), shared))
+            smoothers, health = zip(*(ready or next(made) for ready in known), strict=True)
+            return function(*smoothers), stacked(health)
 
-        out, health = over_grid(at, self.route.grid(weights.dtype), self.known)
+        out, health = route.over_grid(at, weights, self.known)
         return out, jax.tree.map(jnp.transpose, health)
 
 
+def _padded(x: AnyArray, extra: int) -> AnyArray:
+    widths = ((0, extra), *[(0, 0)] * (x.ndim - 1))
+    return x if not extra else np.pad(x, widths) if isinstance(x, np.ndarray) else _pad(x, widths)
+
+
+_pad = compiled(jnp.pad)
+
+
 def comparison(
-    named: Named, *, lam: Any, mask: Any, order: float = 2, integrate: bool = False, **options: Any
+    named: Named,
+    *,
+    lam: Any = None,
+    mask: Any = None,
+    order: float = 2,
+    integrate: bool = False,
+    pairs: int = 1,
+    **options: Any,
 ) -> Comparison:
     """Check representations and settings. A `Reference` among them brings its own settings."""
     for name, rep in named.items():
         if isinstance(rep, Fingerprint):
             raise TypeError(f"`{name}` is a fingerprint, which keeps no rows. Pass the array.")
-    frozen = {name: _constant(rep) for name, rep in named.items() if isinstance(rep, Reference)}
+    frozen = {name: constant(rep) for name, rep in named.items() if isinstance(rep, Reference)}
     arrays = {name: frozen[name]._rows if name in frozen else rep for name, rep in named.items()}
-    if frozen:
-        first, *others = frozen.values()
-        if options.get("method") == "auto":
-            options["method"] = None
-        for given in [options | {"lam": lam, "mask": mask}, *map(_settings_of, others)]:
-            settings.check_same("reference", _settings_of(first), given)
-        for other in others:
-            settings.check_same("reference", _settings_of(other), _settings_of(first))
+    first = next(iter(frozen.values()), None)
+    rows, keep = checked_rows(arrays, mask if first is None else first._mask)
+    shapes = [x.shape for x in rows.values()]
+    known = [frozen[name]._embedded if name in frozen else None for name in named]
+    if first is None:
+        values = settings.lam_grid(lam, integrate)
+        route = settings.choose_route(shapes, lam=values, order=order, pairs=pairs, **options)
+        grid = values.ndim > 0
+    else:
+        _check_agree(list(frozen.values()), options | {"lam": lam, "mask": mask})
         route, grid = first._route, first._grid
         settings.lam_grid(route.lam, integrate)
         settings.check_norm(route, order)
-        rows, keep = checked_rows(arrays, first._mask)
-    else:
-        rows, keep = checked_rows(arrays, mask)
-        values = settings.lam_grid(lam, integrate)
-        shapes = [x.shape for x in rows.values()]
-        route, grid = (
-            settings.choose_route(shapes, lam=values, order=order, **options),
-            values.ndim > 0,
-        )
-    ready = settings.on_device(route, rows, keep)
-    known = [frozen[name]._embedded if name in frozen else None for name in named]
-    both = Comparison(route, ready, keep, known, grid)
-    check_memory(both.memory, f"Comparing {len(ready[0]):,} rows", settings.SCALABLE)
-    return both
+        route, known = settings.widened(route, shapes, known)
+    ready = [for_device(x, keep, route.kernel, route.normalize) for x in rows.values()]
+    return Comparison(route, ready, keep, known, grid)
 
 
-def _settings_of(ref: Reference) -> dict[str, Any]:
-    fields = {f.name: getattr(ref._route, f.name) for f in dataclasses.fields(Route)}
-    return fields | {"mask": ref._mask}
-
-
-def _constant(ref: Reference) -> Reference:
-    return jax.tree.map(lambda x: x if is_concrete(x) else lax.stop_gradient(x), ref)
-
-
-def checked(compute: Callable[[Comparison], tuple[Any, Array, Health]], both: Comparison) -> Any:
-    """The result of `compute`, which also returns squared distances and health.
-
-    Where values can be read, a result that float32 cannot vouch for is computed again in float64,
-    and one that means nothing draws a warning.
-    """
-    out, squares, health = compute(both)
-    if not is_concrete(squares):
-        return out
-    dtype = squares.dtype
-    squares, health = jax.device_get((squares, health))
-    if resolution.doubtful(squares, health.rounding.sum(axis=0)).any():
-        if resolution.can_refine(dtype, both.memory):
-            with jax.enable_x64():
-                rows = [np.asarray(x, np.float64) for x in both.rows]
-                wide = compute(both._replace(rows=rows, known=[None, None]))
-                out, squares, health = jax.device_get(wide)
-            out = jax.tree.map(lambda x: jnp.asarray(x.astype(dtype)), out)
-        elif dtype == np.float32:
-            warn(resolution.UNREFINED)
-    resolution.report(squares, health, ["a", "b"], both.kept, np.asarray(both.route.lam), dtype)
-    return out
+def _check_agree(references: list[Reference], given: dict[str, Any]) -> None:
+    first, *others = (ref._settings() for ref in references)
+    for ours, theirs in [
+        (first, given),
+        *((first, s) for s in others),
+        *((s, first) for s in others),
+    ]:
+        settings.check_same("reference", ours, theirs)
 
 
 def reference(
@@ -154,17 +185,28 @@ def reference(
 ) -> Reference:
     """Factor a frozen representation once, to compare it with many others.
 
-    Pass the result as `a` or `b` of `distance`, `squared_distance`, `explain` or `diagnose`, with
-    no settings: it brings those given here, which mean what they do in `distance`. It is a pytree,
-    so it passes through `jit`, `vmap` and `scan`. No gradient reaches it, its kernel or its `lam`.
+    Pass the result in place of an array to `distance`, `squared_distance`, `pairwise`, `explain` or
+    `diagnose`, with no settings: it brings those given here, which mean what they do in `distance`.
+    It is a pytree, so it passes through `jit`, `vmap` and `scan`. No gradient reaches it, its
+    kernel or its `lam`. `save` stores its rows and settings, and `load` factors it again.
     """
     one = comparison(
         {"rep": rep}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         filter=filter, rank=rank,
-    )  # fmt: skip
-    return _constant(Reference(one.rows[0], one.mask, one.route, _embed(one), one.grid))
+    ).checked_size()  # fmt: skip
+    # JAX may share a NumPy array's memory, and the caller may write to that later.
+    one = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, one)
+    smoothers, health = _embed(one)
+    if is_concrete(health):
+        check_factored(jax.device_get(health.dimension), jax.device_get(health), ["rep"])
+    embedded = smoothers, jax.tree.map(lambda x: x[0], health)
+    return constant(Reference(_copy(one.rows[0]), one.mask, one.route, embedded, one.grid))
 
 
-@eqx.filter_jit
-def _embed(one: Comparison) -> tuple[Embedding, Health]:
-    return one.route.embed(one.route.prepare(one.rows[0], one.weights()))
+def _copy(x: AnyArray) -> AnyArray:
+    return x if isinstance(x, np.ndarray) else jnp.copy(x)
+
+
+@compiled
+def _embed(one: Comparison) -> Embedded:
+    return one.over_grid(lambda smoother: smoother, one.weights())

@@ -5,17 +5,19 @@ import math
 import statistics
 from typing import Any
 
-import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from ukpjax._compare import resolution
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
-from ukpjax._compare.representations import common_dtype
-from ukpjax._compare.routes import squared_gap
+from ukpjax._compare.norms import squared_gap
+from ukpjax._compare.precision import Table, refined
 from ukpjax._door import is_concrete
+from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.hashing import index_hash
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 
 _FEWEST_ROWS = 100
@@ -95,17 +97,13 @@ def diagnose(
         raise ValueError("`diagnose` takes one `lam`. Call it once for each.")
     if not is_concrete(both):
         raise TypeError("`diagnose` reads values, so call it outside `jit`, `grad` and `vmap`.")
-    keep = slice(None) if both.mask is None else np.asarray(both.mask)
-    rows, dtype = [np.asarray(x)[keep] for x in both.rows], common_dtype(*both.rows)
-    n = len(rows[0])
+    n = both.checked_size().kept
     if n < 4:
         raise ValueError(f"`diagnose` compares halves of the rows, and has {n}. Pass at least 4.")
-    square, spread, bias, health = _measure(both, rows)
-    doubtful = resolution.doubtful(square, health.rounding.sum())
-    if doubtful and resolution.can_refine(dtype, both.memory):
-        with jax.enable_x64():
-            square, spread, bias, health = _measure(both, [x.astype(np.float64) for x in rows])
-    resolution.check_factored(square, health, ["a", "b"])
+    table = refined(_measure(both), both, lambda part, _: _measure(part), both.memory)
+    squares, health, (spread, bias) = jax.device_get(table)
+    resolution.check_factored(squares, health, ["a", "b"])
+    square, spread, bias = squares.item(), float(spread), float(bias)
 
     estimate, centre = math.sqrt(square), math.sqrt(max(square - bias, 0))
     error = spread / (2 * estimate) if estimate else 0.0
@@ -141,29 +139,27 @@ def _sampling_problems(n: int, dimension: float, bias: float, error: float) -> l
     return []
 
 
-def _measure(both: Comparison, rows: list[np.ndarray]) -> tuple[Any, float, float, Any]:
-    """The squared distance, its standard error and its bias, and the health of both sides."""
-    n = len(rows[0])
-    whole = both._replace(rows=rows, mask=None, known=[None, None])
-    (square, health), slopes = jax.device_get(_with_slopes(whole))
+def _measure(both: Comparison) -> Table:
+    """The table, with the standard error and the bias of the squared distance."""
+    n = both.kept
+    rows = np.arange(n) if both.mask is None else np.flatnonzero(jax.device_get(both.mask))
+    order = rows[np.argsort(index_hash(np.arange(n), seed=0, stream=1))]
+    halves = np.stack([order[: n // 2], order[-(n // 2) :]])
+    return _on_rows(both._replace(mask=None, known=[None, None]), rows, halves)
+
+
+@compiled
+def _on_rows(both: Comparison, rows: Any, halves: Any) -> Table:
+    def square(weights: Array, rows: Array) -> tuple[Array, resolution.Health]:
+        part = both._replace(rows=member(both.rows, rows))
+        squares, health = part.over_grid(squared_gap, weights / weights.sum())
+        return squares[0], health
+
+    n, half = len(rows), halves.shape[1]
+    weights = jnp.full(n, 1 / n, both.dtype)
+    (whole, health), slopes = jax.value_and_grad(square, has_aux=True)(weights, rows)
     # The bias is close to c / (n + effective dimension), so its growth on halves gives c.
-    order = np.argsort(index_hash(np.arange(n), seed=0, stream=1))
-    halves = [order[: n // 2], order[-(n // 2) :]]
-    on_halves = [float(_plain(whole._replace(rows=[x[half] for x in rows]))) for half in halves]
-    bias = (np.mean(on_halves) - square) * (n // 2 + health.dimension.max()) / (n - n // 2)
-    return square, float(np.std(slopes, ddof=1) / math.sqrt(n)), float(bias), health
-
-
-def _square(weights: Array, both: Comparison) -> tuple[Array, resolution.Health]:
-    squares, health = both.over_grid(lambda a, b: squared_gap(a, b, 2), weights)
-    return squares[0], health
-
-
-@eqx.filter_jit
-def _with_slopes(both: Comparison) -> Any:
-    return jax.value_and_grad(lambda w: _square(w / w.sum(), both), has_aux=True)(both.weights())
-
-
-@eqx.filter_jit
-def _plain(both: Comparison) -> Array:
-    return _square(both.weights(), both)[0]
+    entries = half * both.route.solver.columns(half)
+    on_halves = batch_map(lambda rows: square(weights[:half], rows)[0], halves, entries=entries)
+    bias = (on_halves.mean() - whole) * (half + health.dimension.max()) / (n - half)
+    return Table(whole.reshape(1, 1, 1), health, (slopes.std(ddof=1) / math.sqrt(n), bias))

@@ -1,24 +1,25 @@
 """The UKP distance between two representations."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import fingerprints, norms, settings
-from ukpjax._compare.comparisons import Comparison, Reference, checked, comparison
+from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.fingerprints import Fingerprint
-from ukpjax._compare.resolution import Health
-from ukpjax._compare.routes import squared_gap
-from ukpjax._door import Named
+from ukpjax._compare.precision import Table, refined, report
+from ukpjax._door import AnyArray, Named
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._profiles import safe_sqrt
 
 Representation = ArrayLike | Reference | Fingerprint
 
-root = eqx.filter_jit(safe_sqrt)
+_sqrt = compiled(safe_sqrt)
 
 
 def distance(
@@ -66,11 +67,9 @@ def distance(
     Returns:
         A scalar, or shape (L,) for `lam` of shape (L,). The slope at distance 0 is 0.
     """
-    return root(
-        squared_distance(
-            a, b, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask, norm=norm,
-            filter=filter, integrate=integrate, rank=rank,
-        )
+    return _distance(
+        a, b, True, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
+        norm=norm, filter=filter, integrate=integrate, rank=rank,
     )  # fmt: skip
 
 
@@ -89,29 +88,75 @@ def squared_distance(
     rank: int | None = None,
 ) -> Float[Array, "..."]:
     """The square of `distance`, with the same arguments. Smooth at zero: use it as a penalty."""
-    options = dict(
-        kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask, filter=filter,
-        rank=rank,
+    return _distance(
+        a, b, False, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
+        norm=norm, filter=filter, integrate=integrate, rank=rank,
     )  # fmt: skip
+
+
+def _distance(a: Any, b: Any, root: bool, *, norm: Any, integrate: bool, **options: Any) -> Array:
     order = norms.schatten_order(norm)
     if isinstance(a, Fingerprint) or isinstance(b, Fingerprint):
-        return between_fingerprints({"a": a}, {"b": b}, order, integrate, options)[..., 0, 0]
+        return between_fingerprints({"a": a}, {"b": b}, order, integrate, options, root)[..., 0, 0]
     both = comparison({"a": a, "b": b}, order=order, integrate=integrate, **options)
-    return checked(partial(_squares, order=order, integrate=integrate), both)
+    table = of_pair(partial(_squares, order=order), both.checked_size().padded())
+    return finished(table, both.route.lam, both.grid, integrate, root=root, single=True)
 
 
-@eqx.filter_jit
-def _squares(both: Comparison, order: float, integrate: bool) -> tuple[Array, Array, Health]:
-    squares, health = both.over_grid(partial(squared_gap, order=order), both.weights())
+def of_pair(compute: Callable[[Comparison], Table], both: Comparison) -> Table:
+    """What `compute` finds of two representations, checked if its values can be read."""
+    table = refined(compute(both), both, lambda part, _: compute(part), both.memory)
+    report(table, both, ["a", "b"])
+    return table
+
+
+@compiled
+def _squares(both: Comparison, order: float) -> Table:
+    squares, health = both.over_grid(partial(norms.squared_gap, order=order), both.weights())
+    a, b = both.rows
+    if a.shape == b.shape:  # Two evaluations of one thing need not round alike.
+        equal = ((a == b).all(axis=1) | (both.weights() == 0)).all()
+        squares -= jnp.where(equal, lax.stop_gradient(squares), 0)
+    return Table(squares[None, None], health)
+
+
+@compiled
+def finished(
+    table: Table,
+    lam: AnyArray,
+    grid: bool,
+    integrate: bool,
+    *,
+    root: bool,
+    same: bool = False,
+    single: bool = False,
+) -> Array:
+    """What users get of `table`: λ comes first, or is integrated out."""
+    squares = table.squares
+    if root:  # Within rounding of 0, the direction in which a distance grows is noise.
+        squares = jnp.where(
+            squares <= jnp.square(table.rounding()), lax.stop_gradient(squares), squares
+        )
+    squares = jnp.moveaxis(squares, -1, 0)
+    if same:  # Multiplying keeps a NaN.
+        squares = squares * (1 - jnp.eye(squares.shape[1], dtype=squares.dtype))[None]
     if integrate:
-        return norms.integrated(squares, both.route.grid(squares.dtype)), squares, health
-    return squares if both.grid else squares[0], squares, health
+        squares = norms.integrated(squares, jnp.asarray(lam, squares.dtype))
+    elif not grid:
+        squares = squares[0]
+    squares = squares[..., 0, 0] if single else squares
+    return safe_sqrt(squares) if root else squares
 
 
 def between_fingerprints(
-    reps: Named, others: Named | None, order: float, integrate: bool, options: dict[str, Any]
+    reps: Named,
+    others: Named | None,
+    order: float,
+    integrate: bool,
+    options: dict[str, Any],
+    root: bool,
 ) -> Float[Array, "... m k"]:
-    """Squared distances between fingerprints, once `options` are shown not to contradict them."""
+    """Distances or their squares, once `options` are shown not to contradict fingerprints."""
     for name, rep in (reps | (others or {})).items():
         if not isinstance(rep, Fingerprint):
             raise TypeError(
@@ -126,4 +171,5 @@ def between_fingerprints(
     lam = settings.lam_grid(first.lam, integrate)
     right = None if others is None else list(others.values())
     squares = fingerprints.squared_distances(list(reps.values()), right)
-    return norms.integrated(squares, jnp.asarray(lam, squares.dtype)) if integrate else squares
+    squares = norms.integrated(squares, jnp.asarray(lam, squares.dtype)) if integrate else squares
+    return _sqrt(squares) if root else squares

@@ -3,21 +3,18 @@
 from functools import partial
 from typing import NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._compare.comparisons import Comparison, Reference, checked, comparison
-from ukpjax._compare.factors import compressed_difference
-from ukpjax._compare.resolution import Health
-from ukpjax._compare.routes import Embedding
-from ukpjax._compare.smoothers import Smoother
+from ukpjax._compare.comparisons import Comparison, Reference, comparison
+from ukpjax._compare.distances import of_pair
+from ukpjax._compare.precision import Table
 from ukpjax._door import check_count
-from ukpjax._linalg.krylov import leading_eigenvectors
-from ukpjax._linalg.products import matmul
+from ukpjax._linalg.batching import member
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.solvers.smoothers import Smoother
 
 
 class Explanation(NamedTuple):
@@ -58,32 +55,19 @@ def explain(
         {"a": a, "b": b}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         filter=filter, rank=rank,
     )  # fmt: skip
-    return checked(partial(_explain, k=int(k)), both)
+    return of_pair(partial(_explain, k=int(k)), both.checked_size()).extra
 
 
-@eqx.filter_jit
-def _explain(both: Comparison, k: int) -> tuple[Explanation, Array, Health]:
+@compiled
+def _explain(both: Comparison, k: int) -> Table:
     out, health = both.over_grid(partial(_between, k=k), both.weights())
-    squares = out.per_input.sum(axis=-1)
-    return out if both.grid else jax.tree.map(lambda x: x[0], out), squares, health
+    return Table(
+        out.per_input.sum(axis=-1)[None, None], health, out if both.grid else member(out, 0)
+    )
 
 
-def _between(a: Embedding, b: Embedding, k: int) -> Explanation:
-    if isinstance(a, Smoother) and isinstance(b, Smoother):
-        rows = a.minus(b)
-        tasks = leading_eigenvectors(rows, k)
-        images = matmul(rows, tasks)
-        per_input = jnp.square(rows).sum(axis=1)
-    else:
-        assert not isinstance(a, Smoother) and not isinstance(b, Smoother)
-        basis, small = compressed_difference(a, b)
-        tasks = matmul(basis, leading_eigenvectors(small, k))
-
-        def apply(columns: Array) -> Array:
-            return matmul(a, matmul(a.T, columns)) - matmul(b, matmul(b.T, columns))
-
-        # Rows of the difference lie in the span of the basis, so their norms survive projection.
-        images, per_input = apply(tasks), jnp.square(apply(basis)).sum(axis=1)
+def _between(a: Smoother, b: Smoother, k: int) -> Explanation:
+    tasks, images, per_input = a.differences(b, k)
     peaks = jnp.take_along_axis(tasks, jnp.abs(tasks).argmax(axis=0, keepdims=True), axis=0)
     gaps = safe_sqrt(jnp.square(images).sum(axis=0))
     return Explanation((tasks * jnp.sign(peaks)).T, gaps, per_input)

@@ -16,9 +16,11 @@ from ukpjax._compare.settings import lam_grid, same_setting
 from ukpjax._compare.sketches import BLOCKS, TAIL_BLOCKS, sketch, sum_rows
 from ukpjax._compare.streams import Stream
 from ukpjax._door import check_count, check_mesh, enumerated, warn
-from ukpjax._linalg.nystrom import whitening
+from ukpjax._linalg.factorisations import whitening
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Gaussian, Kernel
 from ukpjax.kernels._base import _gram, as_kernel
+from ukpjax.kernels._gram import Gram
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -131,7 +133,7 @@ def fingerprint(
         _missed=max(float(sums.residual) / n, 0.0),
         _gained=float(np.diagonal(sums.moments)[m // 2 :].sum()) / n,
     )
-    _warn_if_unresolved(fp, gram, dimension.reshape(-1), survey.spread > 0)
+    _warn_if_unresolved(fp, gram, dimension.reshape(-1), landmarks)
     return fp
 
 
@@ -148,10 +150,12 @@ def _seed(key: Any) -> int:
     return int(key)
 
 
-def _warn_if_unresolved(fp: Fingerprint, gram: Array, dimension: np.ndarray, varies: bool) -> None:
+def _warn_if_unresolved(fp: Fingerprint, gram: Array, dimension: np.ndarray, varies: Any) -> None:
     n, m, lam = fp.rows, len(gram), fp.lam.reshape(-1)
     shares = np.full(m, 1 / m, gram.dtype)
-    overlap, contrast = jax.device_get(jax.jit(resolution.gram_shape)(gram, shares, varies))
+    _, overlap, contrast = jax.device_get(
+        compiled(resolution.gram_shape)(Gram(fp.kernel, varies, np.sqrt(shares)))
+    )
     # What the features miss acts like a multiple of the identity, and adds to tr H as one would.
     dimension = dimension + (n - dimension) * fp._missed / (n * lam + fp._missed)
     fields = np.broadcast_arrays(dimension, 0, 0, overlap * n / m, contrast)

@@ -24,11 +24,11 @@ def schatten_order(norm: Any) -> float:
     return float(order)
 
 
-def squared_norm(difference: Float[Array, "n n"], order: float) -> Float[Array, ""]:
-    """The squared Schatten norm of a symmetric matrix, with slope 0 at the zero matrix."""
+def squared_gap(a: Any, b: Any, order: float = 2) -> Float[Array, ""]:
+    """The squared Schatten norm of `H_a − H_b`, with slope 0 where they are equal."""
     if order == 2:
-        return jnp.square(difference).sum()
-    values = eigh(difference)[0]
+        return a.squared_gap(b)
+    values = eigh(a.minus(b))[0]
     sizes = values * jnp.sign(values)
     if order == math.inf:
         return sizes.max() ** 2

@@ -9,18 +9,20 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ukpjax._door import AnyArray, is_concrete
+from ukpjax.kernels import Kernel
 
 
-def for_device(x: AnyArray, mask: AnyArray | None, *, shift: Any, scale: bool) -> AnyArray:
+def for_device(x: AnyArray, mask: AnyArray | None, kernel: Kernel, normalize: bool) -> AnyArray:
     """Take offset and scale off float64 host data, before a cast to float32 destroys it."""
     if not (isinstance(x, np.ndarray) and x.dtype == np.float64 and is_concrete(mask)):
         return x
     if mask is not None:
-        keep = np.asarray(mask)
+        keep = jax.device_get(mask)
         x = np.where(keep[:, None], x, x[keep.argmax()])
-    x = x - shift * x[0]
-    if scale:
-        x /= max(x.max(), -x.min()) or 1
+    if not normalize:
+        return x - kernel._shiftable(x.shape[1]) * x[0]
+    x = x - x[0]
+    x /= max(x.max(), -x.min()) or 1
     return x
 
 

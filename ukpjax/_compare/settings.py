@@ -1,13 +1,13 @@
 """Check the settings of a comparison, and choose its route."""
 
-import math
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
-from ukpjax._compare.representations import for_device
+from ukpjax import solvers
 from ukpjax._compare.routes import Route
 from ukpjax._door import (
     AnyArray,
@@ -17,7 +17,7 @@ from ukpjax._door import (
     check_positive,
     is_concrete,
 )
-from ukpjax.kernels import Gaussian, Linear
+from ukpjax.kernels import Gaussian
 from ukpjax.kernels._base import as_kernel
 from ukpjax.kernels._parameters import thawed
 
@@ -25,8 +25,6 @@ SCALABLE = (
     "Use fewer rows, `rank=` for a differentiable low-rank approximation, or "
     "`ukpjax.fingerprint`, which streams."
 )
-
-_LONG_GRID = 12  # From about this many λ, one `eigh` costs less on CPU than a Cholesky for each.
 
 
 def lam_grid(lam: Any, integrate: bool = False) -> AnyArray:
@@ -57,73 +55,51 @@ def choose_route(
     """The route for `pairs` comparisons among representations of these shapes."""
     kernel = Gaussian(1.0) if kernel is None else as_kernel(kernel)
     method = "auto" if method is None else method
-    filter = "tikhonov" if filter is None else filter
-    check_choice(method, "method", ("auto", "cholesky", "eigh", "covariance"))
-    check_choice(filter, "filter", ("tikhonov", "showalter"))
+    width = max(shape[1] for shape in shapes)
+    task = solvers.Task(kernel, shapes[0][0], width, lam.size, len(shapes), pairs)
+    solver = solvers.cheapest(task, thin=order == 2) if method == "auto" else None
+    solver = solver or solvers.named(method, task)
     if rank is not None:
         check_count(rank, "rank")
         if method != "auto":
             raise ValueError(f"`rank` has a route of its own. Drop it, or drop method={method!r}.")
-        method = "nystrom"
-    if method == "auto":
-        linear = type(kernel) is Linear and order == 2 and _covariance_is_cheaper(shapes, pairs)
-        if filter == "showalter":
-            method = "eigh"
-        elif linear:
-            method = "covariance"
-        else:
-            method = "eigh" if lam.size >= _LONG_GRID else "cholesky"
-    if method == "covariance" and type(kernel) is not Linear:
-        raise ValueError("method='covariance' needs `kernel=kernels.Linear()`. Use method='auto'.")
-    if filter == "showalter" and method != "eigh":
-        raise ValueError("filter='showalter' needs method='eigh' or 'auto', without `rank`.")
-    route = Route(
-        kernel, lam.reshape(-1), normalize is None or bool(normalize), method, filter, rank
-    )
+        solver = solvers.Nystrom(int(rank))
+    if filter is not None:
+        check_choice(filter, "filter", ("tikhonov", "showalter"))
+    if filter == "showalter":
+        if rank is not None or method not in ("auto", "eigh"):
+            raise ValueError("filter='showalter' needs method='eigh' or 'auto', without `rank`.")
+        solver = solvers.Eigh(filter)
+    route = Route(kernel, lam.reshape(-1), solver, normalize is None or bool(normalize))
     check_norm(route, order)
     return route
 
 
+def widened(route: Route, shapes: list[tuple[int, ...]], known: list[Any]) -> tuple[Route, Any]:
+    """A reference's route and the known smoothers, with room for the widest representation."""
+    if not isinstance(route.solver, solvers.Covariance):
+        return route, known
+    width = max(shape[1] for shape in shapes)
+    known = [item and (item[0].padded(width), item[1]) for item in known]
+    return dataclasses.replace(route, solver=solvers.Covariance(width)), known
+
+
 def check_norm(route: Route, order: float) -> None:
-    if route.thin and order != 2:
+    if route.solver.thin and order != 2:
         raise ValueError(
             "`rank` and method='covariance' give the Frobenius norm only. "
             "For another `norm`, use method='cholesky' without `rank`."
         )
 
 
-def _covariance_is_cheaper(shapes: list[tuple[int, ...]], pairs: int) -> bool:
-    n, width = shapes[0][0], max(shape[1] for shape in shapes)
-    thin = (3 * len(shapes) + pairs) * 2 * n * width**2
-    dense = len(shapes) * 2 * n**2 * (n + width) + pairs * 4 * n**2
-    return width < n and thin < dense
-
-
-def columns(route: Route, shapes: list[tuple[int, ...]]) -> int:
-    """The width of the matrices that the route holds."""
-    n = shapes[0][0]
-    if route.method == "covariance":
-        return max(shape[1] for shape in shapes)
-    return min(route.rank or math.inf, n)  # type: ignore[return-value]
-
-
-def on_device(route: Route, rows: dict[str, AnyArray], mask: AnyArray | None) -> list[AnyArray]:
-    """Rows that survive a cast to float32."""
-    return [
-        for_device(
-            x,
-            mask,
-            shift=route.normalize or route.kernel._shiftable(x.shape[1]),
-            scale=route.normalize,
-        )
-        for x in rows.values()
-    ]
-
-
 def check_same(owner: str, held: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuse settings that are not provably those that a stored object was made with."""
     for name, value in given.items():
-        if value is not None and not same_setting(held.get(name), value):
+        if (
+            value is not None
+            and not (name == "method" and value == "auto")
+            and not same_setting(held.get(name), value)
+        ):
             fault = "differs here" if is_concrete(held, value) else "cannot be checked under `jit`"
             raise ValueError(
                 f"`{name}` was fixed when the {owner} was made, and {fault}. Leave `{name}` out "

@@ -12,8 +12,8 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._door import AnyArray, as_examples, as_queries, check_not_negative, is_concrete
 from ukpjax._learn.losses import NUGGET
 from ukpjax._learn.units import offset_of
+from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.factorisations import cholesky, solve_triangular
-from ukpjax._linalg.memory import check_memory
 from ukpjax._linalg.products import matmul
 from ukpjax.kernels._base import Kernel, as_kernel
 from ukpjax.kernels._profiles import safe_sqrt
@@ -110,6 +110,7 @@ def check_exact_fits(n: int, dtype: np.dtype, memory_limit: int | None = None) -
         _MATRICES_AT_ONCE * n**2 * dtype.itemsize,
         f"An exact fit to the {n:,} rows of `x`",
         "Call `fit` with `rank=2048` for a Nyström fit, which is linear in the rows.",
+        device_of(None),
         memory_limit,
     )
 

@@ -12,8 +12,7 @@ from jaxtyping import Array, Float
 from ukpjax._learn.losses import gaussian_code
 from ukpjax._learn.ridge import KernelRidge, assembled, solve_ridge
 from ukpjax._learn.trial import smallest_nugget
-from ukpjax._linalg.factorisations import cholesky, eigh, solve_triangular
-from ukpjax._linalg.nystrom import whitening
+from ukpjax._linalg.factorisations import cholesky, eigh, solve_triangular, whitening
 from ukpjax._linalg.products import matmul
 from ukpjax.kernels import Dictionary
 

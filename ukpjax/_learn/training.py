@@ -23,7 +23,7 @@ from ukpjax._door import (
 from ukpjax._learn.losses import NUGGET, Loss, Scalar, rho
 from ukpjax._learn.step import ADAM, FlowState, Optimizer, check_penalty, descend, flow_init
 from ukpjax._learn.units import without_offset
-from ukpjax._linalg.devices import spread
+from ukpjax._linalg.batching import spread
 from ukpjax._progress import progress_bar
 from ukpjax.kernels._base import Kernel, as_kernel
 

@@ -1,33 +1,73 @@
-"""A map over a batch whose items are divided among the devices of a mesh."""
+"""The device that holds a computation: its platform and its memory."""
 
-from collections.abc import Callable
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
+
+_platform: ContextVar[str | None] = ContextVar("platform", default=None)
 
 
-def spread(function: Callable[[Any, Any], Any], batch: Any, shared: Any, mesh: Mesh | None) -> Any:
-    """`function(batch, shared)`, with each device taking a share of the leading axis.
+def device_of(arrays: Any, mesh: Mesh | None = None) -> Any:
+    """A device of `mesh`, or the one that holds `arrays`, or else JAX's default."""
+    if mesh is not None:
+        return mesh.local_devices[0]
+    for leaf in jax.tree.leaves(arrays):
+        if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
+            return min(leaf.sharding.addressable_devices, key=lambda device: device.id)
+    default = jax.config.values["jax_default_device"]
+    return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
 
-    Inputs and results are whole on every device, so callers see no sharding and counts need not
-    divide evenly. Every result must keep the batch's leading axis.
-    """
-    if mesh is None:
-        return function(batch, shared)
-    count = len(jax.tree.leaves(batch)[0])
-    share = -(-count // mesh.size)
-    arrays, static = eqx.partition(shared, eqx.is_array)
 
-    def on_device(batch: Any, arrays: Any) -> Any:
-        mine = jnp.minimum(lax.axis_index(mesh.axis_names) * share + jnp.arange(share), count - 1)
-        out = function(jax.tree.map(lambda x: x[mine], batch), eqx.combine(arrays, static))
-        return jax.tree.map(lambda x: lax.all_gather(x, mesh.axis_names, tiled=True)[:count], out)
+def host_device() -> Any:
+    """The CPU, for work in float64; None if JAX was started without it."""
+    try:
+        return jax.local_devices(backend="cpu")[0]
+    except RuntimeError:
+        return None
 
-    whole = PartitionSpec()
-    return jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-        batch, arrays
-    )
+
+@contextlib.contextmanager
+def assuming(platform: str | None) -> Iterator[None]:
+    """Trace for this platform alone; with None, for whichever the program is lowered to."""
+    token = _platform.set(platform)
+    try:
+        yield
+    finally:
+        _platform.reset(token)
+
+
+def assumed_platform() -> str | None:
+    return _platform.get()
+
+
+def by_platform(*operands: Any, default: Callable[..., Any], **branches: Any) -> Any:
+    """The `cpu` or `tpu` branch on that platform, and `default` elsewhere."""
+    if (platform := _platform.get()) is not None:
+        return branches.get(platform, default)(*operands)
+    return lax.platform_dependent(*operands, default=default, **branches)
+
+
+def device_memory(device: Any) -> int:
+    """Bytes of memory on `device`; 16 GB where the platform does not say."""
+    if limit := (device.memory_stats() or {}).get("bytes_limit"):
+        return int(limit)
+    if hasattr(os, "sysconf"):
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return 16 * 10**9
+
+
+def check_memory(needed: int, what: str, remedy: str, device: Any, limit: Any = None) -> None:
+    """Refuse `what` if it needs more than `limit` bytes, or than `device` has."""
+    available = device_memory(device) if limit is None else limit
+    if needed > available:
+        source = "the device has" if limit is None else "`memory_limit` allows"
+        raise ValueError(
+            f"{what} needs about {needed / 1e9:,.3g} GB of memory, but {source} "
+            f"{available / 1e9:,.3g} GB. {remedy}"
+        )

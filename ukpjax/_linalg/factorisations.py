@@ -1,8 +1,7 @@
 """Factorisations of one matrix that are safe under `vmap` and differentiable to any order.
 
-Batched LAPACK calls can deadlock XLA's CPU thread pool (jax 0.10), so on CPU a batch becomes a
-loop; accelerators keep the batched call. A function with a custom batching rule cannot be
-transposed, which is why each one here also has its own derivative rule.
+A function with a custom batching rule cannot be transposed, which is why each one here also has
+its own derivative rule.
 """
 
 from collections.abc import Callable
@@ -13,41 +12,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_batching import custom_vmap
-from jaxtyping import Array, Float
+from jaxtyping import Array, ArrayLike, Float
 
+from ukpjax._linalg.batching import looped_on_cpu
 from ukpjax._linalg.products import block_edges, matmul, mirror
 
 Square = Float[Array, "n n"]
 
-
-def batch_map(function: Callable[..., Any], *batches: Any) -> Any:
-    """Map over the leading axis: one item at a time on CPU, all at once elsewhere."""
-    return lax.platform_dependent(
-        batches,
-        cpu=partial(lax.map, lambda items: function(*items)),
-        default=jax.vmap(lambda items: function(*items)),
-    )
-
-
-def looped_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`function`, with a `vmap` that loops on CPU. It cannot be differentiated in reverse."""
-    safe = custom_vmap(function)
-
-    @safe.def_vmap
-    def rule(size: int, batched: list[bool], *args: Array) -> tuple[Any, Any]:
-        def on_item(call: Callable[..., Any], items: list[Array]) -> Any:
-            rest = iter(items)
-            return call(*(next(rest) if b else arg for arg, b in zip(args, batched, strict=True)))
-
-        out = lax.platform_dependent(
-            [arg for arg, b in zip(args, batched, strict=True) if b],
-            cpu=partial(lax.map, partial(on_item, safe)),
-            default=jax.vmap(partial(on_item, function)),
-        )
-        return out, jax.tree.map(lambda _: True, out)
-
-    return safe
+# Rounding never needs more jitter than this many times eps·tr A; a matrix that does is invalid.
+_MOST_JITTER = 4.0**6
 
 
 def potrf(a: Square) -> Square:
@@ -97,6 +70,38 @@ def _invert_triangle(lower: Square) -> Square:
     top, bottom = _invert_triangle(lower[:h, :h]), _invert_triangle(lower[h:, h:])
     corner = -matmul(bottom, matmul(lower[h:, :h], top))
     return jnp.block([[top, jnp.zeros((h, n - h), lower.dtype)], [corner, bottom]])
+
+
+@jax.custom_jvp
+def invert_triangle(lower: Square) -> Square:
+    """`L⁻¹`."""
+    return looped_on_cpu(_invert_triangle)(lower)
+
+
+@invert_triangle.defjvp
+def _invert_triangle_jvp(primals: tuple[Square], tangents: tuple[Square]) -> tuple[Square, Square]:
+    out = invert_triangle(*primals)
+    return out, -matmul(matmul(out, jnp.tril(tangents[0])), out)
+
+
+def whitening(a: Square, eps: ArrayLike = 0.0) -> Square:
+    """The upper triangular W with W Wᵀ = (A + δI)⁻¹, for a semi-definite A.
+
+    δ is 2·eps·tr A. It grows if rounding has left A more indefinite than that, as duplicate rows
+    can. A matrix that is indefinite beyond rounding gives NaN. `eps` is at least that of A's type.
+    """
+    identity, trace = jnp.eye(len(a), dtype=a.dtype), jnp.trace(a)
+    eps = jnp.maximum(jnp.asarray(eps, a.dtype), jnp.finfo(a.dtype).eps)
+    unit = eps * jnp.where(trace > 0, trace, 1) * identity
+    fixed, fixed_unit = lax.stop_gradient((a, unit))
+
+    def fails(multiple: Array) -> Array:
+        pivots = jnp.diagonal(cholesky(fixed + multiple * fixed_unit))
+        return ~jnp.all(pivots > 0) & (multiple < _MOST_JITTER)
+
+    multiple = lax.while_loop(fails, lambda multiple: 4 * multiple, jnp.ones((), a.dtype))
+    # Twice what just succeeds, so that no pivot is positive by luck and amplifies rounding.
+    return solve_triangular(cholesky(a + 2 * multiple * unit), identity).T
 
 
 def potri(a: Square) -> Square:

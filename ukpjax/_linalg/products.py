@@ -1,4 +1,4 @@
-"""Matrix products at full precision."""
+"""Matrix products at full precision, and parts of symmetric matrices."""
 
 from itertools import pairwise
 
@@ -42,3 +42,26 @@ def symmetric_product(a: Float[Array, "n k"], b: Float[Array, "n k"]) -> Float[A
     """`a @ b.T` where that is known to be symmetric, so that blocks above the diagonal are free."""
     edges = block_edges(len(a))
     return mirror([matmul(a[start:stop], b[:stop].T) for start, stop in pairwise(edges)])
+
+
+def packed(matrix: Float[Array, "n n"]) -> Float[Array, " p"]:
+    """Each entry below the diagonal of a symmetric matrix once, with no gather.
+
+    The two triangles on the diagonal interlock into one square.
+    """
+    matrix = jnp.pad(matrix, (0, len(matrix) % 2))
+    h = len(matrix) // 2
+    interlocked = jnp.tril(matrix[:h, :h], -1) + jnp.triu(matrix[h:, h:], 1)
+    # Fused with its neighbours, a concatenation is several times slower on CPU than a plain copy.
+    halves = lax.optimization_barrier([interlocked, matrix[h:, :h]])
+    return lax.optimization_barrier(jnp.concatenate(halves)).ravel()
+
+
+def squared_overlap(f: Float[Array, "n k"], g: Float[Array, "n m"]) -> Float[Array, ""]:
+    """`tr(F Fᵀ G Gᵀ)`."""
+    return jnp.square(matmul(f.T, g)).sum()
+
+
+def sampled(n: int) -> slice:
+    """A few rows of an n × n matrix, which tell enough about its health."""
+    return slice(0, n, n // 64 | 1)

@@ -14,7 +14,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
-from ukpjax._linalg.factorisations import looped_on_cpu, potrf, potri
+from ukpjax._linalg.batching import looped_on_cpu
+from ukpjax._linalg.devices import by_platform
+from ukpjax._linalg.factorisations import potrf, potri
 from ukpjax._linalg.products import add_diagonal, block_edges, matmul
 
 Square = Float[Array, "n n"]
@@ -38,7 +40,7 @@ def _resolvent(s: Square, lam: Array) -> Square:
 
     if len(s) not in _TILED_SIZES:
         return by_lapack(s, lam)
-    return lax.platform_dependent(s, lam, cpu=on_cpu, default=by_lapack)
+    return by_platform(s, lam, cpu=on_cpu, default=by_lapack)
 
 
 def _by_tiles(s: Square, lam: Array) -> Square:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.products import matmul
 
 _SLAB = 8192  # Columns per product: short sums round less, and a slab stays in cache.
-_NEAR = 0.02  # Below this share of the norms, the product has lost two digits of its six.
+NEAR = 0.02  # Below this share of the norms, the product has lost two digits of its six.
 
 
 def squared_separation(
@@ -43,7 +43,7 @@ def _separation(e: Array, f: Array | None) -> Array:
     if slabs:
         sums = lax.fori_loop(0, slabs, lambda i, s: s + expand(i * _SLAB, _SLAB), sums)
     out = sums[0] - 2 * sums[1]
-    near = out < _NEAR * sums[0]
+    near = out < NEAR * sums[0]
     if f is None:
         near = jnp.triu(near, 1)
     rows, columns = jnp.nonzero(near, size=near.size)

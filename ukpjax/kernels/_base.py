@@ -14,6 +14,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._door import AnyArray, as_rows, is_concrete
+from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Pytree
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import for_evaluation, from_log, parameter_name, to_log, unfrozen
@@ -125,13 +126,13 @@ def common_pairs(x: Any, y: Any) -> Pairs:
     return pairs.map(lambda rows: jnp.asarray(rows, dtype))
 
 
-@eqx.filter_jit
+@compiled
 def _gram(kernel: Kernel, x: Any, y: Any) -> Array:
     pairs = common_pairs(x, y)
     return for_evaluation(kernel, pairs.x.dtype)._evaluate(pairs)
 
 
-@eqx.filter_jit
+@compiled
 def _diagonal(kernel: Kernel, x: Any) -> Array:
     return for_evaluation(kernel, x.dtype)._evaluate_diagonal(x)
 

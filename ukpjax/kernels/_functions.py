@@ -1,10 +1,10 @@
 """Each kernel as a pure function, compiled on first use. `y` defaults to `x`."""
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._door import AnyArray
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import _dot_product, _stationary
 from ukpjax.kernels._base import Constant, checked_pair, common_pairs
 from ukpjax.kernels._pairs import Pairs
@@ -121,6 +121,6 @@ def squared_distances(x: ArrayLike, y: ArrayLike | None = None) -> Gram:
     return _squared_distances(*checked_pair(x, y, Constant()))
 
 
-@eqx.filter_jit
+@compiled
 def _squared_distances(x: AnyArray, y: AnyArray | None) -> Gram:
     return common_pairs(x, y).squared

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.products import matmul
 
 _NARROW = 4  # Up to this width, subtracting is as fast as a product, and does not cancel.
+_SUBTRACTED = 32  # Up to this width, float32 subtracts even though that is slower.
 _UNROLLED = 16  # Terms of the L1 distance that are added in one pass over memory.
 
 
@@ -68,15 +69,19 @@ def _gap(u: Array, v: Array) -> Array:
     return jnp.where(u == v, 0, u - v)
 
 
-@jax.custom_jvp
-def _manhattan(x: Array, y: Array | None) -> Array:
+def _summed(term: Any, x: Array, y: Array | None, unroll: int) -> Array:
+    """`Σⱼ term(xⱼ, yⱼ)` for all pairs of rows."""
     other = x if y is None else y
 
     def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + jnp.abs(columns[0][:, None] - columns[1][None, :]), None
+        return total + term(columns[0][:, None], columns[1][None, :]), None
 
-    zeros = jnp.zeros((len(x), len(other)), x.dtype)
-    return lax.scan(add, zeros, (x.T, other.T), unroll=_UNROLLED)[0]
+    return lax.scan(add, jnp.zeros((len(x), len(other)), x.dtype), (x.T, other.T), unroll=unroll)[0]
+
+
+@jax.custom_jvp
+def _manhattan(x: Array, y: Array | None) -> Array:
+    return _summed(lambda u, v: jnp.abs(u - v), x, y, _UNROLLED)
 
 
 @_manhattan.defjvp
@@ -98,13 +103,17 @@ def _manhattan_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple
     return _manhattan(x, y), lax.optimization_barrier(tangent)
 
 
-@jax.custom_jvp
 def _squared(x: Array, y: Array | None) -> Array:
+    # A product loses rows that are near each other and far from the mean, as in clustered tables.
+    # That can leave a Gram matrix indefinite, which a solve cannot bear but a training step can.
+    return _squared_up_to(x, y, _SUBTRACTED if x.dtype == np.float32 else _NARROW)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(2,))
+def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
     other = x if y is None else y
-    if x.shape[1] <= _NARROW:
-        return sum(
-            jnp.square(_gap(u[:, None], v[None, :])) for u, v in zip(x.T, other.T, strict=True)
-        )  # type: ignore[return-value]
+    if x.shape[1] <= subtracted:
+        return _summed(lambda u, v: jnp.square(_gap(u, v)), x, y, min(x.shape[1], _UNROLLED))
     dots = matmul(x, other.T)
     if y is None:  # Norms read off the same product make the diagonal exactly zero.
         norms = jnp.diagonal(dots)[:, None] + jnp.diagonal(dots)[None, :]
@@ -115,8 +124,10 @@ def _squared(x: Array, y: Array | None) -> Array:
     return jnp.where(out < 4 * jnp.finfo(out.dtype).eps * norms, 0, out)
 
 
-@_squared.defjvp
-def _squared_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+@_squared_up_to.defjvp
+def _squared_jvp(
+    _: int, primals: tuple[Any, Any], tangents: tuple[Any, Any]
+) -> tuple[Array, Array]:
     # The derivative of the unclamped formula, so second derivatives are right at x = y. The extra
     # column turns the backward pass's row sums into part of the product.
     (x, y), (dx, dy) = primals, tangents
@@ -124,7 +135,7 @@ def _squared_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[A
     v, dv = (u, du) if y is None else _squared_factors(y, dy)
     half = matmul(du, v.T)
     wide = y is None and x.shape[1] > 64  # Only then is a transpose cheaper than a product.
-    return _squared(x, y), half + (half.T if wide else matmul(u, dv.T))
+    return _squared_up_to(x, y, _NARROW), half + (half.T if wide else matmul(u, dv.T))
 
 
 def _squared_factors(x: Array, dx: Array) -> tuple[Array, Array]:

@@ -6,14 +6,15 @@
 from collections.abc import Iterable
 from typing import Any
 
+import jax
 import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._compare import all_pairs, blocks, settings
+from ukpjax._compare import all_pairs, blocks
+from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.distances import distance
-from ukpjax._compare.representations import for_device
-from ukpjax._door import Named, check_choice, checked_rows, enumerated, is_concrete, warn
+from ukpjax._door import Named, check_choice, enumerated, is_concrete, warn
 from ukpjax.kernels import Kernel, Linear
 from ukpjax.measures import _embeddings as similarity
 
@@ -133,31 +134,39 @@ def _table(
     options: dict[str, Any],
     running: dict[str, Any],
 ) -> Array:
-    rows, keep = checked_rows(left | (right or {}), mask)
-    shapes, m = [x.shape for x in rows.values()], len(left)
-    n = shapes[0][0] if keep is None or not is_concrete(keep) else int(np.sum(keep))
-    measure: blocks.Measure
-    if name in ("cca", "procrustes"):
-        columns = max(min(shape) for shape in shapes)
-        measure = (similarity.CCA if name == "cca" else similarity.Procrustes)(columns)
-        arrays = [for_device(x, keep, shift=True, scale=True) for x in rows.values()]
-    else:
-        if options.get("unbiased") and n < 4:
-            raise ValueError(f"`unbiased=True` needs at least 4 rows, but there are {n}.")
-        pairs = m * (m - 1) // 2 if right is None else m * len(right)
-        measure = _kernel_measure(name, shapes, pairs, options)
-        arrays = settings.on_device(measure.route, rows, keep)
+    named, m = left | (right or {}), len(left)
+    for label, rep in named.items():
+        if isinstance(rep, Reference):
+            raise TypeError(f"`{label}` is a Reference, which cannot go here. Pass an array.")
+    kernel = options.get("kernel")
+    whole = comparison(
+        named,
+        kernel=Linear() if kernel is None and name != "ridge_cca" else kernel,
+        lam=options.get("lam"),
+        normalize=options.get("normalize"),
+        mask=mask,
+        pairs=m * (m - 1) // 2 if right is None else m * len(right),
+    )
+    n = whole.kept if is_concrete(whole.mask) else len(whole.rows[0])
+    if whole.grid:
+        raise ValueError("`ridge_cca` takes one `lam`. Call it once for each.")
+    if options.get("unbiased") and n < 4:
+        raise ValueError(f"`unbiased=True` needs at least 4 rows, but there are {n}.")
     remedy = "Use fewer rows, or the linear kernel on fewer columns than rows."
     table, ranks = blocks.all_pairs(
-        measure, arrays[:m], arrays[m:] or None, keep, remedy=remedy, **running
+        _measure(name, whole, options),
+        whole,
+        None if right is None else m,
+        remedy=remedy,
+        **running,
     )
     if is_concrete(table):
-        if not np.isfinite(np.asarray(table)).all():
+        if not np.isfinite(jax.device_get(table)).all():
             raise ValueError(
                 f"`{name}` failed: the kernel overflows or is not positive definite, or `lam` is "
                 "too small for this precision. Use `normalize=True`, or raise `lam`."
             )
-        if name == "cca" and np.asarray(ranks).max() >= n - 1:
+        if name == "cca" and jax.device_get(ranks).max() >= n - 1:
             warn(
                 f"A representation spans all {n} rows, so its CCA with anything is 1. "
                 "Use more rows than columns, or `ridge_cca`."
@@ -165,15 +174,10 @@ def _table(
     return table
 
 
-def _kernel_measure(name: str, shapes: list[Any], pairs: int, options: dict[str, Any]) -> Any:
-    lam, kernel = settings.lam_grid(options.get("lam")), options["kernel"]
-    if lam.ndim:
-        raise ValueError("`ridge_cca` takes one `lam`. Call it once for each.")
-    kernel = Linear() if name == "cka" and kernel is None else kernel
-    route = settings.choose_route(
-        shapes, lam=lam, kernel=kernel, normalize=options["normalize"], pairs=pairs
-    )
-    columns = settings.columns(route, shapes)
+def _measure(name: str, whole: Comparison, options: dict[str, Any]) -> blocks.Measure:
     if name == "cka":
-        return (similarity.UnbiasedCKA if options["unbiased"] else similarity.CKA)(route, columns)
-    return similarity.RidgeCCA(route, columns, bool(options["center"]), bool(options["cosine"]))
+        return (similarity.UnbiasedCKA if options["unbiased"] else similarity.CKA)(whole.route)
+    if name == "ridge_cca":
+        return similarity.RidgeCCA(whole.route, bool(options["center"]), bool(options["cosine"]))
+    columns = max(min(x.shape) for x in whole.rows)
+    return (similarity.CCA if name == "cca" else similarity.Procrustes)(columns)

@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ukpjax._compare import factors
-from ukpjax._compare.blocks import Measure, each_pair, packed
+from ukpjax._compare.blocks import Measure
 from ukpjax._compare.representations import filled, normalized, unit
 from ukpjax._compare.routes import Route
-from ukpjax._compare.smoothers import Smoother
+from ukpjax._linalg.batching import each_pair
 from ukpjax._linalg.factorisations import svd
-from ukpjax._linalg.products import add_diagonal, matmul
+from ukpjax._linalg.products import add_diagonal, matmul, packed, squared_overlap
 from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.solvers.features import Features, inverse_root
 
 Square = Float[Array, "n n"]
 
@@ -41,43 +41,47 @@ class _InnerProduct(Measure):
     """`tr(A B)` for matrices held flat, or as `F Fᵀ` with thin `F`."""
 
     route: Route
-    columns: int = eqx.field(static=True)
+
+    @property
+    def thin(self) -> bool:
+        return self.route.solver.thin
 
     def footprint(self, n: int) -> tuple[int, int]:
-        return n * self.columns, n * self.columns // (1 if self.route.thin else 2)
+        entries = n * self.route.solver.columns(n)
+        return entries, entries // (1 if self.thin else 2)
 
-    def prepare(self, x: Array, weights: Array) -> Any:
-        s, shape = self.route.prepare(x, weights)
-        return _padded(s, self.columns), shape, jnp.sqrt(weights)
+    def prepare(self, x: Array, weights: Array) -> Array:
+        read = self.route.solver.read(self.route.gram(x, weights))
+        return read.values if self.thin else read
 
     def compare(self, e: Any, f: Any) -> Array:
-        if self.route.thin:
-            return each_pair(factors.squared_overlap, e, f)
+        if self.thin:
+            return each_pair(squared_overlap, e, f)
         return matmul(e, (e if f is None else f).T)
 
     def _embedding(self, matrix: Array, cosine: bool) -> Array:
-        if self.route.thin:
-            size = safe_sqrt(factors.squared_overlap(matrix, matrix))
+        if self.thin:
+            size = safe_sqrt(squared_overlap(matrix, matrix))
             return unit(matrix, size) if cosine else matrix
         flat = _flat(matrix)
         return unit(flat, matmul(flat, flat)) if cosine else flat
 
 
 class CKA(_InnerProduct):
-    def embed(self, prepared: Any) -> tuple[Any, Any]:
-        s, _, roots = prepared
-        return self._embedding(_centred(s, roots, self.route.thin), cosine=True), None
+    def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
+        s, roots = prepared, jnp.sqrt(weights)
+        return self._embedding(_centred(s, roots, self.thin), cosine=True), None
 
 
 class UnbiasedCKA(_InnerProduct):
     """The inner product of U-centred Gram matrices is the unbiased HSIC (Székely and Rizzo)."""
 
-    def embed(self, prepared: Any) -> tuple[Any, Any]:
-        s, _, roots = prepared
+    def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
+        s, roots = prepared, jnp.sqrt(weights)
         keep = jnp.sign(roots)
         n = jnp.where(keep.sum() >= 4, keep.sum(), jnp.nan)
-        s = _centred(s, roots, self.route.thin)  # Changes nothing, but spares cancellation.
-        if self.route.thin:
+        s = _centred(s, roots, self.thin)  # Changes nothing, but spares cancellation.
+        if self.thin:
             raw = (s, (s * s).sum(axis=1), n)
             size = safe_sqrt(_thin_hsic(raw, raw))
             scaled = unit(s, size)
@@ -89,13 +93,13 @@ class UnbiasedCKA(_InnerProduct):
         return self._embedding(add_diagonal(s, -jnp.diagonal(s)), cosine=True), None
 
     def compare(self, e: Any, f: Any) -> Array:
-        return each_pair(_thin_hsic, e, f) if self.route.thin else super().compare(e, f)
+        return each_pair(_thin_hsic, e, f) if self.thin else super().compare(e, f)
 
 
 def _thin_hsic(a: Any, b: Any) -> Array:
     (x, x_norms, n), (y, y_norms, _) = a, b
     return (
-        factors.squared_overlap(x, y)
+        squared_overlap(x, y)
         - n / (n - 2) * matmul(x_norms, y_norms)
         + x_norms.sum() * y_norms.sum() / ((n - 1) * (n - 2))
     )
@@ -105,12 +109,12 @@ class RidgeCCA(_InnerProduct):
     center: bool = eqx.field(static=True)
     cosine: bool = eqx.field(static=True)
 
-    def embed(self, prepared: Any) -> tuple[Any, Any]:
-        s, shape, roots = prepared
-        s = _centred(s, roots, self.route.thin) if self.center else s
-        h, _ = self.route.factorise((s, shape))(self.route.grid(s.dtype)[0])
-        matrix = h.matrix() if isinstance(h, Smoother) else h
-        return self._embedding(matrix, self.cosine), None
+    def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
+        s = _centred(prepared, jnp.sqrt(weights), self.thin) if self.center else prepared
+        read = Features(s, jnp.eye(s.shape[1], dtype=s.dtype)) if self.thin else s
+        solver = self.route.solver
+        h: Any = solver.factor(solver.decompose(read), self.route.grid(s.dtype)[0]).smoother()
+        return self._embedding(h.factor if self.thin else h.matrix(), self.cosine), None
 
 
 class _OnFeatures(Measure):
@@ -134,15 +138,15 @@ class CCA(_OnFeatures):
         basis = matmul(x, directions.T * jnp.where(real, 1 / jnp.where(real, sizes, 1), 0)[None, :])
         # Already orthonormal. Whitening again carries the derivative of the span.
         overlaps = add_diagonal(matmul(basis.T, basis), ~real)
-        basis = matmul(basis, factors.whitener(overlaps, jnp.zeros((), x.dtype)))
+        basis = matmul(basis, inverse_root(overlaps, jnp.zeros((), x.dtype)))
         return _padded(basis, self.columns), real.sum().astype(x.dtype)
 
-    def embed(self, prepared: Any) -> tuple[Any, Any]:
+    def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
         return prepared, prepared[1]
 
     def compare(self, e: Any, f: Any) -> Array:
         def mean_square(a: Any, b: Any) -> Array:
-            return factors.squared_overlap(a[0], b[0]) / jnp.maximum(jnp.minimum(a[1], b[1]), 1)
+            return squared_overlap(a[0], b[0]) / jnp.maximum(jnp.minimum(a[1], b[1]), 1)
 
         return each_pair(mean_square, e, f)
 

@@ -1,0 +1,114 @@
+"""Compute again in float64 what float32 cannot vouch for, and report what means nothing."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Array, Float
+
+from ukpjax._compare import resolution
+from ukpjax._compare.comparisons import Comparison
+from ukpjax._compare.resolution import Health
+from ukpjax._door import is_concrete, warn
+from ukpjax._linalg.devices import device_memory, device_of, host_device
+
+_NOISY = 0.01  # Rounding adds in quadrature, so this share of a distance moves it by under 1e-3.
+
+_UNREFINED = (
+    "Float32 rounding may be over 0.1% of this distance, and there is no float64 or too little "
+    "memory to check it with. Raise `lam`, use method='cholesky', or use fewer rows."
+)
+
+
+class Table(NamedTuple):
+    """Squared distances from the first m representations of a comparison to the last k.
+
+    Within one set, m and k are both its size.
+    """
+
+    squares: Float[Array, "m k L"]
+    health: Health  # (representations, L)
+    extra: Any = None  # Whatever else was found of a single pair.
+
+    def rounding(self) -> Float[Array, "m k L"]:
+        """The likely error of each distance."""
+        (m, k, _), each = self.squares.shape, self.health.rounding
+        return each[:m, None] + each[None, -k:]
+
+
+Compute = Callable[[Comparison, int | None], Table]
+"""From a comparison and its m, or None for all pairs within it, to their table."""
+
+
+def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute) -> Table:
+    """`table`, with the rows, columns and λ in which `redo` holds taken from `compute`."""
+    (m, k, _), count = redo.shape, len(whole.rows)
+    same = m == count
+    rows, columns = (np.flatnonzero(redo.any(axis=(axis, 2))) for axis in (1, 0))
+    members = rows if same else np.concatenate([rows, columns + count - k])
+    lams = np.flatnonzero(redo.any(axis=(0, 1)) | (table.extra is not None))
+    route = dataclasses.replace(whole.route, lam=whole.route.lam[lams])
+    part = whole._replace(route=route, known=[None] * count).among(members)
+    better = compute(part, None if same else len(rows))
+
+    def put(old: Any, new: Any, *index: np.ndarray) -> Any:
+        if not is_concrete(old, new):
+            return jax.numpy.asarray(old).at[np.ix_(*index)].set(new.astype(old.dtype))
+        out = np.array(jax.device_get(old))
+        out[np.ix_(*index)] = jax.device_get(new)
+        return out
+
+    return Table(
+        put(table.squares, better.squares, rows, columns, lams),
+        jax.tree.map(lambda old, new: put(old, new, members, lams), table.health, better.health),
+        jax.tree.map(lambda old, new: new.astype(old.dtype), table.extra, better.extra),
+    )
+
+
+def refined(
+    table: Table, whole: Comparison, compute: Compute, needed: int, limit: float | None = None
+) -> Table:
+    """`table`, right to 1e-3 if its values can be read. Float32 `needed` so many bytes for it.
+
+    Accelerators emulate float64 or run it slowly, so that is done on the CPU.
+    """
+    if not is_concrete(table) or table.squares.dtype != np.float32:
+        return table
+    small = Table(*jax.device_get(table[:2]))
+    # Equal inputs give exactly 0, and NaN fails the comparison.
+    doubt = ~(small.rounding() <= _NOISY * np.sqrt(np.abs(small.squares))) & (small.squares != 0)
+    if len(doubt) == len(whole.rows):  # A representation against itself.
+        doubt[np.diag_indices(len(doubt))] &= np.isnan(np.diagonal(small.squares).T)
+    if not doubt.any():
+        return table
+    host = host_device()
+    if host is None or 2 * needed > (device_memory(host) if limit is None else limit):
+        warn(_UNREFINED)
+        return table
+
+    def in_float64(part: Comparison, m: int | None) -> Table:
+        part = jax.device_get(part)
+        with jax.enable_x64(), jax.default_device(host):
+            wide = part._replace(rows=[np.asarray(x, np.float64) for x in part.rows])
+            return jax.device_get(compute(wide, m))
+
+    table, device = patched(table, doubt, whole, in_float64), device_of(table.squares)
+    return jax.device_put(table, None if device == device_of(None) else device)
+
+
+def report(table: Table, whole: Comparison, names: list[str]) -> None:
+    """Refuse a failed factorisation, and warn of an estimate that cannot be trusted."""
+    if not is_concrete(table):
+        return
+    squares, health, lam = jax.device_get((table.squares, table.health, whole.route.lam))
+    resolution.check_factored(squares, health, names)
+    for message in resolution.collapses(health, names, whole.kept, lam):
+        warn(message)
+    if (health.stiffness * np.finfo(squares.dtype).eps > 1).any():
+        warn(
+            f"lam={lam.min():.3g} is below what {squares.dtype.name} resolves for this kernel, "
+            "so results under `jit` or `grad` will be noise or NaN. Raise `lam`"
+            + (", or enable float64." if squares.dtype == np.float32 else ".")
+        )

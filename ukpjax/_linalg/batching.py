@@ -1,0 +1,109 @@
+"""Independent work: a loop on CPU, one batch on an accelerator, or shares on a mesh.
+
+Batched LAPACK calls can deadlock XLA's CPU thread pool (jax 0.10), and gain nothing there.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.custom_batching import custom_vmap
+from jax.sharding import Mesh, PartitionSpec
+from jaxtyping import Array, Float
+
+from ukpjax._linalg.devices import assumed_platform, by_platform
+
+_BATCH_ENTRIES = 2**27  # In each working matrix of an accelerator's batch.
+
+
+def count_of(batch: Any) -> int:
+    """The length of a pytree's leading axis."""
+    return len(jax.tree.leaves(batch)[0])
+
+
+def member(batch: Any, index: Any) -> Any:
+    return jax.tree.map(lambda x: x[index], batch)
+
+
+def stacked(items: Any) -> Any:
+    return jax.tree.map(lambda *x: jnp.stack(x), *items)
+
+
+def batch_map(function: Callable[..., Any], *batches: Any, entries: int = 1) -> Any:
+    """Map over the leading axis. `entries`, in one item's largest matrix, bounds the batch."""
+    count, most = count_of(batches), max(_BATCH_ENTRIES // entries, 1)
+    if count == 1:
+        return member(function(*member(batches, 0)), None)
+
+    def one(items: Any) -> Any:
+        return function(*items)
+
+    together = jax.vmap(one) if count <= most else partial(lax.map, one, batch_size=most)
+    return by_platform(batches, cpu=partial(lax.map, one), default=together)
+
+
+def side_by_side(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    """`function` on a few items. A CPU takes them unstacked, which spares copies."""
+    alike = len({tuple(x.shape for x in jax.tree.leaves(item)) for item in items}) == 1
+    if not alike or (assumed_platform() or jax.default_backend()) == "cpu":
+        return [function(item) for item in items]
+    out = batch_map(function, stacked(items))
+    return [member(out, i) for i in range(len(items))]
+
+
+def each_pair(function: Callable[[Any, Any], Array], e: Any, f: Any) -> Float[Array, "m k ..."]:
+    """A symmetric `function(eᵢ, fⱼ)` on all pairs; within `e` if `f` is None."""
+    other = e if f is None else f
+    m, k = count_of(e), count_of(other)
+    rows, columns = jnp.triu_indices(m) if f is None else jnp.divmod(jnp.arange(m * k), k)
+    one = jax.checkpoint(lambda i, j: function(member(e, i), member(other, j)))
+    values = batch_map(one, rows, columns, entries=max(x.size for x in jax.tree.leaves(e)) // m)
+    out = jnp.zeros((m, k, *values.shape[1:]), values.dtype).at[rows, columns].set(values)
+    return out.at[columns, rows].set(values) if f is None else out
+
+
+def looped_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`function`, with a `vmap` that loops on CPU. It cannot be differentiated in reverse."""
+    safe = custom_vmap(function)
+
+    @safe.def_vmap
+    def rule(size: int, batched: list[bool], *args: Array) -> tuple[Any, Any]:
+        def on_item(call: Callable[..., Any], items: list[Array]) -> Any:
+            rest = iter(items)
+            return call(*(next(rest) if b else arg for arg, b in zip(args, batched, strict=True)))
+
+        out = by_platform(
+            [arg for arg, b in zip(args, batched, strict=True) if b],
+            cpu=partial(lax.map, partial(on_item, safe)),
+            default=jax.vmap(partial(on_item, function)),
+        )
+        return out, jax.tree.map(lambda _: True, out)
+
+    return safe
+
+
+def spread(function: Callable[[Any, Any], Any], batch: Any, shared: Any, mesh: Mesh | None) -> Any:
+    """`function(batch, shared)`, with each device taking a share of the leading axis.
+
+    Inputs and results are whole on every device, so callers see no sharding and counts need not
+    divide evenly. Every result must keep the batch's leading axis.
+    """
+    if mesh is None:
+        return function(batch, shared)
+    count = count_of(batch)
+    share = -(-count // mesh.size)
+    arrays, static = eqx.partition(shared, eqx.is_array)
+
+    def on_device(batch: Any, arrays: Any) -> Any:
+        mine = jnp.minimum(lax.axis_index(mesh.axis_names) * share + jnp.arange(share), count - 1)
+        out = function(member(batch, mine), eqx.combine(arrays, static))
+        return jax.tree.map(lambda x: lax.all_gather(x, mesh.axis_names, tiled=True)[:count], out)
+
+    whole = PartitionSpec()
+    return jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
+        batch, arrays
+    )

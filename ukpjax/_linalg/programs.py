@@ -1,0 +1,96 @@
+"""Compile functions of pytrees, and keep a bounded number of the programs."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, TypeVar, cast
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax.sharding import Mesh
+
+from ukpjax._linalg.devices import assumed_platform, assuming, device_of
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+KEPT = 48  # Programs of each function. One holds several MB for as long as it is kept.
+
+_calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
+
+
+def compiled(function: Function, *, donate: bool = False) -> Function:
+    """`jax.jit` in which arrays are traced and all other leaves are static.
+
+    Called on concrete arrays, it knows their platform, and traces no other platform's branches.
+    With `donate`, the result may overwrite the first argument.
+    """
+
+    @functools.lru_cache(KEPT)
+    def program(structure: Any, static: tuple[Any, ...], platform: str | None, *_: Any) -> Any:
+        def traced(donated: list[Any], kept: list[Any]) -> Any:
+            arrays = donated + kept
+            leaves = [a if s is None else s[1] for a, s in zip(arrays, static, strict=True)]
+            args, kwargs = structure.unflatten(leaves)
+            with assuming(platform):
+                out, rest = eqx.partition(function(*args, **kwargs), eqx.is_array)
+            return out, _Static(*jax.tree.flatten(rest))
+
+        traced.__name__ = function.__name__
+        return jax.jit(traced, donate_argnums=0)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = jax.tree.flatten((args, kwargs))
+        arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
+        static = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+        platform = assumed_platform()
+        if not _tracing(arrays):
+            mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
+            platform = device_of(arrays, mesh).platform
+            if (calls := _calls.get()) is not None:
+                calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"]))
+            arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
+        shapes = tuple((a.shape, a.dtype) for a in arrays if a is not None)
+        first = len(jax.tree.leaves(args[0])) if donate else 0
+        out, rest = program(structure, static, platform, shapes)(arrays[:first], arrays[first:])
+        return eqx.combine(out, rest.structure.unflatten(rest.leaves)) if rest.leaves else out
+
+    return cast(Function, call)
+
+
+def constant(tree: Any) -> Any:
+    """`tree`, with no derivative flowing through its traced arrays."""
+    return jax.tree.map(
+        lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree
+    )
+
+
+@contextlib.contextmanager
+def recording() -> Iterator[list[tuple[Any, ...]]]:
+    """Collect `(function, args, kwargs, x64)` for each compiled call on concrete arrays."""
+    calls: list[Any] = []
+    token = _calls.set(calls)
+    try:
+        yield calls
+    finally:
+        _calls.reset(token)
+
+
+_HOST = (np.ndarray, np.generic)
+
+
+def _tracing(arrays: list[Any]) -> bool:
+    # Under a caller's jit, even an operation on constants is traced.
+    return any(isinstance(a, jax.core.Tracer) for a in arrays) or isinstance(
+        jax.device_put(np.False_), jax.core.Tracer
+    )
+
+
+@jax.tree_util.register_static
+class _Static:
+    """The part of a result that is not arrays."""
+
+    def __init__(self, leaves: list[Any], structure: Any) -> None:
+        self.leaves, self.structure = leaves, structure

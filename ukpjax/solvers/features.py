@@ -1,0 +1,163 @@
+"""`S = F Fᵀ` with thin `F`, in time linear in the rows.
+
+That is exact for the linear kernel. For any other, Nyström's features come from the columns at a
+few landmark rows.
+"""
+
+import math
+from typing import ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from ukpjax._linalg.factorisations import cholesky, eigh, invert_triangle, whitening
+from ukpjax._linalg.hashing import index_hash
+from ukpjax._linalg.products import add_diagonal, matmul
+from ukpjax.kernels import Linear
+from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.solvers.interface import Columns, Factorisation, Posterior, Scalar, Solver, Task
+from ukpjax.solvers.smoothers import Thin
+
+Small = Float[Array, "m m"]
+
+
+class Features(NamedTuple):
+    """`F = D k(x, support) @ basis`."""
+
+    values: Float[Array, "n m"]
+    basis: Small
+
+
+class Woodbury(Factorisation):
+    """Answers about `F Fᵀ + ridge·I`, from `root` with `root rootᵀ = (FᵀF + ridge·I)⁻¹`."""
+
+    features: Features
+    covariance: Small
+    ridge: Scalar
+    root: Small
+    exact: bool = eqx.field(static=True)
+
+    def __len__(self) -> int:
+        return len(self.features.values)
+
+    def _coefficients(self, y: Columns) -> Float[Array, "m k"]:
+        return matmul(self.root, matmul(self.root.T, matmul(self.features.values.T, y)))
+
+    def solve(self, y: Columns) -> Columns:
+        return (y - matmul(self.features.values, self._coefficients(y))) / self.ridge
+
+    def whiten(self, y: Columns) -> Float[Array, "n+m k"]:
+        return jnp.vstack([self.solve(y) * jnp.sqrt(self.ridge), self._coefficients(y)])
+
+    def logdet(self) -> Scalar:
+        spare = len(self) - len(self.root)
+        return spare * jnp.log(self.ridge) - 2 * jnp.log(jnp.diagonal(self.root)).sum()
+
+    def inverse_diagonal(self) -> Float[Array, " n"]:
+        return (1 - self.smoother().diagonal()) / self.ridge
+
+    def posterior(self, y: Columns) -> Posterior:
+        values, vectors = eigh(self.covariance)
+        seen = safe_sqrt(values / (jnp.abs(values) + self.ridge))
+        basis = self.features.basis
+        return Posterior(
+            matmul(basis, self._coefficients(y)), seen[:, None] * matmul(basis, vectors).T
+        )
+
+    def smoother(self) -> Thin:
+        return Thin(matmul(self.features.values, self.root))
+
+    def rounding(self, smoother: Thin, trace: Scalar) -> Scalar:
+        growth = (jnp.diagonal(self.covariance) * jnp.square(self.root).sum(axis=1)).sum()
+        return jnp.finfo(trace.dtype).eps * growth * self.exact  # Nyström's own error dwarfs it.
+
+
+def inverse_root(covariance: Small, ridge: Scalar) -> Small:
+    """The upper triangular `W` with `W Wᵀ = (covariance + ridge·I)⁻¹`."""
+    return invert_triangle(cholesky(add_diagonal(covariance, ridge))).T
+
+
+class _OnFeatures(Solver):
+    thin: ClassVar[bool] = True
+    rank: int = eqx.field(static=True)
+
+    def decompose(self, read: Features) -> tuple[Features, Small]:
+        return read, matmul(read.values.T, read.values)
+
+    def factor(self, shared: tuple[Features, Small], ridge: Scalar) -> Woodbury:
+        exact = isinstance(self, Covariance)
+        return Woodbury(*shared, ridge, inverse_root(shared[1], ridge), exact)
+
+
+class Covariance(_OnFeatures):
+    """The linear kernel's own features, padded with zeros to `rank` columns."""
+
+    name: ClassVar[str] = "covariance"
+
+    @classmethod
+    def made_for(cls, task: Task) -> Self:
+        if type(task.kernel) is not Linear:
+            raise ValueError(
+                "method='covariance' needs `kernel=kernels.Linear()`. Use method='auto'."
+            )
+        return cls(task.width)
+
+    @classmethod
+    def cost(cls, task: Task) -> float:
+        if type(task.kernel) is not Linear or task.width >= task.rows:
+            return math.inf
+        return task.ridges * (3 * task.matrices + task.pairs) * 2 * task.rows * task.width**2
+
+    def columns(self, n: int) -> int:
+        return self.rank
+
+    def support(self, gram: Gram) -> Small:
+        """The rows whose features are the axes."""
+        assert isinstance(gram.kernel, Linear)
+        return jnp.diag(1 / gram.kernel._features(jnp.ones_like(gram.x[:1]))[0])
+
+    def read(self, gram: Gram) -> Features:
+        assert isinstance(gram.kernel, Linear)
+        values = gram.weighted(gram.kernel._features(gram.x))
+        values = jnp.pad(values, ((0, 0), (0, self.rank - values.shape[1])))
+        return Features(values, jnp.eye(self.rank, dtype=values.dtype))
+
+
+class Nystrom(_OnFeatures):
+    """`F Fᵀ = K_nm K_mm⁻¹ K_mn`. The first j features are those of the first j landmarks."""
+
+    def columns(self, n: int) -> int:
+        return min(self.rank, n)
+
+    def support(self, gram: Gram) -> Float[Array, "m d"]:
+        """The rows that `landmark_rows` would choose if rows of no weight were dropped first."""
+        n = len(gram)
+        if gram.roots is None:
+            return gram.x[landmark_rows(n, self.rank)]
+        order, count = jnp.asarray(landmark_rows(n, n)), jnp.count_nonzero(gram.roots)
+        places = order[jnp.nonzero(order < count, size=self.columns(n))[0]]
+        places = jnp.where(jnp.arange(len(places)) < count, places, 0)
+        return gram.x[jnp.nonzero(gram.roots, size=n)[0][places]]
+
+    def read(self, gram: Gram) -> Features:
+        landmarks = self.support(gram)
+        basis = whitening(gram.kernel(landmarks))
+        return Features(nystrom_features(gram, landmarks, basis), basis)
+
+
+def nystrom_features(gram: Gram, landmarks: Array, basis: Small) -> Float[Array, "n m"]:
+    """The features of `gram`'s rows, for `basis = whitening(kernel(landmarks))`."""
+    return gram.weighted(matmul(gram.kernel(gram.x, landmarks), basis))
+
+
+def landmark_rows(n: int, rank: int, *, seed: int = 0) -> Int[np.ndarray, " m"]:
+    """`min(rank, n)` distinct row indices, drawn uniformly and in random order.
+
+    They depend on indices alone. Similar representations therefore get similar approximation
+    errors, which cancel in their distance, and periodic row orders cannot alias with the
+    choice. A smaller rank gives a prefix of a larger one.
+    """
+    return np.argsort(index_hash(np.arange(n), seed=seed))[:rank]
