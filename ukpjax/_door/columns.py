@@ -46,13 +46,16 @@ def from_series(native: Any) -> Column:
         utc = series.dt.convert_time_zone("UTC").dt.replace_time_zone(None).to_numpy()
         wall = series.dt.replace_time_zone(None).to_numpy()
         return Column(from_array(utc).values, str(dtype.time_zone), from_array(wall).values)
-    values = np.asarray(native)
-    if dtype in (nw.Categorical, nw.Enum):
-        column = from_array(np.ma.array(values, mask=series.is_null().to_numpy()))
-        declared = getattr(native, "dtype", None)
-        ordered = isinstance(dtype, nw.Enum) or getattr(declared, "ordered", False)
-        return column._replace(levels=tuple(getattr(declared, "categories", ())) if ordered else ())
-    return from_array(values)
+    if dtype not in (nw.Categorical, nw.Enum):
+        return from_array(np.asarray(native))
+    levels = dtype.categories if isinstance(dtype, nw.Enum) else ()
+    if hasattr(native, "iloc") and len(getattr(native.dtype, "categories", ())):
+        # Through the codes, because pandas changes the type of the levels if one value is missing.
+        values = np.asarray(native.dtype.categories)[native.cat.codes]
+    else:
+        values = np.asarray(native)
+    column = from_array(np.ma.array(values, mask=series.is_null().to_numpy()))
+    return column._replace(levels=tuple(levels))
 
 
 def from_array(array: np.ndarray) -> Column:
