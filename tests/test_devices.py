@@ -4,11 +4,12 @@ JAX fixes its devices when it starts, so the tests run this file as a script. Th
 17,001 rows and three batches divide evenly among neither two devices nor four.
 """
 
+import ipaddress
 import os
+import shutil
 import socket
 import subprocess
 import sys
-from functools import partial
 
 import jax
 import numpy as np
@@ -19,6 +20,17 @@ import ukpjax
 from ukpjax import kernels
 
 LOOPBACK = "127.0.0.1"
+# Gloo listens on the host name's address, and JAX has no setting for that. This prefix runs a
+# command under a host name of its own.
+RENAMED = [
+    "unshare",
+    "--map-root-user",
+    "--uts",
+    "sh",
+    "-c",
+    f'hostname {LOOPBACK} && exec "$@"',
+    "-",
+]
 SGD = optax.sgd(0.1)  # Unlike Adam, it shows the size of each gradient.
 RNG = np.random.default_rng(0)
 REPS = RNG.normal(size=(3, 24, 5)).astype(np.float32)
@@ -62,12 +74,30 @@ def expected():
     return results(None)
 
 
-def launch(root, devices, *arguments):
+def host_name_is_loopback():
+    try:
+        found = socket.getaddrinfo(socket.gethostname(), None)
+    except OSError:
+        return False
+    return all(ipaddress.ip_address(address[0]).is_loopback for *_, address in found)
+
+
+@pytest.fixture
+def on_loopback():
+    """A command prefix under which Gloo listens on loopback alone."""
+    if shutil.which("unshare") and subprocess.run([*RENAMED, "true"]).returncode == 0:
+        return RENAMED
+    if not host_name_is_loopback():
+        pytest.skip("Gloo would listen beyond loopback, and `unshare` cannot rename the host here")
+    return []
+
+
+def launch(root, devices, *arguments, prefix=()):
     flags = f"--xla_force_host_platform_device_count={devices}"
     settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(root)}
     # A proxy would be asked to reach the loopback address.
     inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    command = [sys.executable, "-P", "-W", "error", __file__, *map(str, arguments)]
+    command = [*prefix, sys.executable, "-P", "-W", "error", __file__, *map(str, arguments)]
     return subprocess.Popen(command, env=inherited | settings)
 
 
@@ -91,11 +121,14 @@ def test_four_devices_match_one(tmp_path, pytestconfig, expected):
     assert_match([launch(pytestconfig.rootpath, 4, file)], [file], expected)
 
 
-def test_two_processes_match_one(tmp_path, pytestconfig, expected):
+def test_two_processes_match_one(on_loopback, tmp_path, pytestconfig, expected):
     with socket.create_server((LOOPBACK, 0)) as free:
         address = f"{LOOPBACK}:{free.getsockname()[1]}"
     files = [tmp_path / f"{i}.npz" for i in range(2)]
-    children = [launch(pytestconfig.rootpath, 1, file, address, i) for i, file in enumerate(files)]
+    children = [
+        launch(pytestconfig.rootpath, 1, file, address, i, prefix=on_loopback)
+        for i, file in enumerate(files)
+    ]
     assert_match(children, files, expected)
 
 
@@ -103,10 +136,7 @@ def main(file, address=None, process=None):
     if address is None:
         mesh = jax.make_mesh((2, 2), ("a", "b"))
     else:
-        # Gloo would listen on the host name's address, and JAX has no public setting for it.
-        from jaxlib import _jax
-
-        _jax.make_gloo_tcp_collectives = partial(_jax.make_gloo_tcp_collectives, hostname=LOOPBACK)
+        assert host_name_is_loopback()
         jax.distributed.initialize(
             address,
             num_processes=2,
