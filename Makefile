@@ -2,10 +2,20 @@
 # and install nothing, name it:  make test PYTHON=/path/to/python
 ifeq ($(origin PYTHON),command line)
 needs =
+TPU_PYTHON = $(PYTHON)
 else
 PYTHON := .venv/bin/python
 needs = .venv/.has-$(1)
+# libtpu stays out of .venv, where every JAX process would load it.
+TPU_PYTHON = $(VENVS)tpu/bin/python
+TPU_READY = $(VENVS)tpu/.ready
 endif
+
+VENVS = .venv-
+NEWEST_PYTHON = python3.13
+INSTALL = -m pip install --quiet --disable-pip-version-check
+PYTEST = -m pytest -q -n 2 --dist loadfile $(TESTS)
+OFFLINE = $(shell unshare --map-root-user --net true 2>/dev/null && echo unshare --map-root-user --net)
 
 RUN = $(PYTHON) -m experiments $(if $(filter-out 0,$(QUICK)),--quick) $(if $(filter-out 0,$(FRESH)),--fresh)
 # Pretrained models and the CKA baseline need PyTorch, a large download that the rest can skip.
@@ -14,12 +24,18 @@ needs_for = $(call needs,$(if $(filter $(WITH_TORCH),$(1)),baselines,experiments
 EXPERIMENTS = $(sort $(wildcard configs/*.toml configs/compare/*.toml configs/learn/*.toml))
 BENCHMARKS = $(sort $(wildcard configs/bench/*.toml))
 
-.PHONY: help demo test lint bench experiment experiments api
+.PHONY: help demo test test-floors test-newest lint bench experiment experiments api
+.PHONY: device-check lower compile-tpu
 .PRECIOUS: .venv/.has-%
 
 help:
 	@echo "make demo                               both halves of the library on real data"
 	@echo "make test                               the tests, and the code in the manual"
+	@echo "make test-floors                        the tests, on the oldest versions allowed"
+	@echo "make test-newest                        the tests, on the newest JAX and Python 3.13"
+	@echo "make device-check                       check and time each main job on this device"
+	@echo "make compile-tpu                        compile each main job for a TPU, without one"
+	@echo "make lower                              lower each main job for TPU and CUDA"
 	@echo "make lint                               ruff and mypy"
 	@echo "make bench                              every benchmark, on the device that JAX finds"
 	@echo "make experiment CONFIG=configs/X.toml   one experiment or benchmark"
@@ -31,7 +47,19 @@ demo: $(call needs,experiments)
 	$(RUN) configs/demo.toml
 
 test: $(call needs,test)
-	$(PYTHON) -m pytest -q -n 2 --dist loadfile
+	$(PYTHON) $(PYTEST)
+
+test-floors test-newest: test-%: $(VENVS)%/.ready
+	$(VENVS)$*/bin/python $(PYTEST)
+
+device-check: $(call needs,runtime)
+	@$(PYTHON) -m experiments.devices.check $(JOBS)
+
+compile-tpu: $(TPU_READY)
+	$(OFFLINE) $(TPU_PYTHON) -m experiments.devices.cross_compile $(JOBS)
+
+lower: $(call needs,runtime)
+	$(OFFLINE) $(PYTHON) -m experiments.devices.cross_compile --lower $(JOBS)
 
 lint: $(call needs,test)
 	$(PYTHON) -m ruff check .
@@ -55,5 +83,22 @@ api: $(call needs,baselines)
 	python3 -m venv .venv
 
 .venv/.has-%: pyproject.toml | .venv/bin/python
-	$(PYTHON) -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(PYTHON) $(INSTALL) --editable ".$(if $(filter-out runtime,$*),[$*])"
+	@touch $@
+
+# Each `name>=version` in pyproject.toml becomes the constraint `name==version`.
+$(VENVS)floors/.ready: pyproject.toml
+	python3 -m venv --clear $(@D)
+	grep -oE '"[a-z][a-z0-9-]*>=[0-9.]+"' $< | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
+	$(@D)/bin/python $(INSTALL) --constraint $(@D)/floors.txt --editable ".[test]"
+	@touch $@
+
+# No file marks this one as ready, so that each run looks for newer releases.
+$(VENVS)newest/.ready:
+	$(NEWEST_PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --upgrade --upgrade-strategy eager --editable ".[test]"
+
+$(VENVS)tpu/.ready: pyproject.toml
+	python3 -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) --editable ".[tpu]"
 	@touch $@

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy.linalg import cho_factor, cho_solve
+from scipy.optimize import minimize
 from scipy.spatial.distance import cdist
 
 
@@ -46,3 +48,50 @@ def distance(a: Any, b: Any, lam: float = 1e-2, norm: Any = "fro", **options: An
 def slope(function: Callable[[Any], Any], x: Any, direction: Any, step: float = 1e-5) -> Any:
     """A central difference."""
     return (function(x + step * direction) - function(x - step * direction)) / (2 * step)
+
+
+def rho(gram: np.ndarray, y: np.ndarray, nugget: float) -> float:
+    """The Kernel Flows loss, with the first half of the rows kept."""
+    gram, half = gram + nugget * np.eye(len(y)), len(y) // 2
+    on_half = y[:half] @ np.linalg.solve(gram[:half, :half], y[:half])
+    return 1 - on_half / (y @ np.linalg.solve(gram, y))
+
+
+def ridge(x: Any, y: Any, queries: Any, nugget: float) -> tuple[np.ndarray, np.ndarray]:
+    """The mean and standard deviation of Gaussian kernel ridge regression."""
+    cross = np.exp(-cdist(x, queries, "sqeuclidean") / 2)
+    solved = np.linalg.solve(gaussian(x) + nugget * np.eye(len(x)), cross)
+    return solved.T @ y, np.sqrt(np.maximum(1 - (solved * cross).sum(axis=0), 0))
+
+
+def gaussian_process(x: Any, y: Any) -> Callable[[Any], tuple[np.ndarray, np.ndarray]]:
+    """Fit a lengthscale for each column and a nugget by marginal likelihood.
+
+    The result maps rows to the mean and standard deviation of a new observation.
+    """
+    x, y, n = np.asarray(x, np.float64), np.asarray(y, np.float64), len(x)
+    shift, y = y.mean(), y - y.mean()
+
+    def objective(logs: np.ndarray) -> tuple[float, np.ndarray]:
+        z, nugget = x / np.exp(logs[:-1]), np.exp(logs[-1])
+        gram = gaussian(z)
+        factor = cho_factor(gram + nugget * np.eye(n))
+        inverse = cho_solve(factor, np.eye(n))
+        weights = inverse @ y
+        by_gram = inverse - n * np.outer(weights, weights) / (y @ weights)
+        w = by_gram * gram
+        by_scales = 2 * (w.sum(axis=1) @ z**2 - (z * (w @ z)).sum(axis=0))
+        value = n * np.log(y @ weights) + 2 * np.log(np.diag(factor[0])).sum()
+        return value / n, np.append(by_scales, nugget * np.trace(by_gram)) / n
+
+    start = np.log(np.append(2 * x.std(axis=0), 0.01))
+    bounds = [(-5, 5)] * x.shape[1] + [(-20, 0)]
+    best = np.exp(minimize(objective, start, jac=True, bounds=bounds, tol=1e-5).x)
+    z, nugget = x / best[:-1], best[-1]
+    variance = y @ np.linalg.solve(gaussian(z) + nugget * np.eye(n), y) / n
+
+    def predict(queries: Any) -> tuple[np.ndarray, np.ndarray]:
+        mean, std = ridge(z, y, queries / best[:-1], nugget)
+        return shift + mean, np.sqrt(variance * (std**2 + nugget))
+
+    return predict
