@@ -114,7 +114,7 @@ def test_mistakes_are_named(convnet, images):
             self.blocks = nn.ModuleList([nn.Identity()])
 
         def forward(self, x):
-            return self.blocks[0](x.transpose(0, 1))
+            return self.blocks[0](x.flatten(0, 1))
 
     ragged = [torch.ones(2, 3, 4), torch.ones(2, 5, 4)]
     empty = {"input_ids": IDS, "attention_mask": 0 * IDS}

@@ -15,10 +15,12 @@ from ukpjax.torch import activations, stream  # noqa: E402
 
 RNG = np.random.default_rng(0)
 SENTENCES = [torch.tensor(RNG.integers(1, 50, size=RNG.integers(2, 12))) for _ in range(64)]
+SMALL = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 LAYERS = {
     "distilbert": ["embeddings", "transformer.layer.*"],
     "bert": ["embeddings", "encoder.layer.*"],
 }
+MORE = {"gpt2": ["h.*", "h.0.mlp.act"], "roberta": ["encoder.layer.*"], "pooler": ["pooler"]}
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +38,12 @@ def models():
     )
     return {
         "distilbert": transformers.DistilBertModel(first),
-        "bert": transformers.BertModel(second),
+        "bert": (bert := transformers.BertModel(second)),
+        "pooler": bert,
+        "gpt2": transformers.GPT2Model(transformers.GPT2Config(vocab_size=50, **SMALL)),
+        "roberta": transformers.RobertaModel(
+            transformers.RobertaConfig(vocab_size=50, pad_token_id=0, intermediate_size=8, **SMALL)
+        ),
     }
 
 
@@ -55,6 +62,27 @@ def test_rows_depend_on_neither_padding_nor_batch_size(models, name, pool):
     alone = activations(models[name], loader(1), layers=LAYERS[name], pool=pool)
     padded = activations(models[name], loader(24, padding=5), layers=LAYERS[name], pool=pool)
     torch.testing.assert_close(padded, alone)
+
+
+@pytest.mark.parametrize("name", LAYERS | MORE)
+@pytest.mark.parametrize("pool", ["mean", "first", "tokens", lambda output, mask: output[:, -1]])
+def test_padding_on_the_left_shifts_no_position(models, name, pool):
+    options = {"layers": (LAYERS | MORE)[name], "pool": pool}
+    alone = activations(models[name], [ids[None] for ids in SENTENCES[:8]], **options)
+    ids = torch.stack([torch.nn.functional.pad(ids, (12 - len(ids), 0)) for ids in SENTENCES[:8]])
+    mask = (ids > 0).long()
+    for batch in ({"input_ids": ids, "attention_mask": mask}, (ids, mask, torch.ones(8))):
+        torch.testing.assert_close(activations(models[name], [batch], **options), alone)
+    found = activations(models[name], [ids], mask=lambda ids: ids > 0, **options)
+    torch.testing.assert_close(found, alone)
+
+
+def test_a_mask_that_skips_a_prompt_leaves_it_as_context(models):
+    ids, model = torch.arange(1, 13).reshape(2, 6), models["gpt2"].eval()
+    expected = model(ids).last_hidden_state[:, 2:].mean(1).detach()
+    for batch in (ids, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}):
+        found = activations(model, [batch], layers="", mask=lambda _: (ids - 1) % 6 >= 2)
+        np.testing.assert_allclose(found[""], expected, atol=1e-6)
 
 
 def test_every_layer_against_every_layer(models):

@@ -2,11 +2,8 @@
 
 import contextlib
 import dataclasses
-import difflib
-import functools
-import itertools
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+import operator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -14,12 +11,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from ukpjax._door import check_choice
+from ukpjax._door import check_choice, warn
 from ukpjax._progress import progress_bar
-from ukpjax.torch._pooling import POOLS, Pool, pool_rows
+from ukpjax.torch._batches import Batch, Mask
+from ukpjax.torch._layouts import Layout, find_layouts, takes_time_first
+from ukpjax.torch._loaders import check_loader, stacks_inputs
+from ukpjax.torch._modules import evaluating, hooked, masks_seen, matching, tensors_in
+from ukpjax.torch._pooling import POOLS, Pool, batch_axis, pool_rows, unpacked
 
-Mask = Callable[[Any], Tensor] | None
-_SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+Rows = dict[str, np.ndarray]
 
 
 def activations(
@@ -34,23 +34,25 @@ def activations(
 ) -> dict[str, np.ndarray]:
     """Run `model` over `loader` and return each layer's representation, of shape (n, width).
 
-    The model runs in eval mode without gradients, and is left as it was. Layers come back in the
+    The model runs in eval mode without gradients, and is left as it was. A few trial runs on the
+    first input show where each layer keeps its batch and its features. Layers come back in the
     order in which they ran. One that runs twice in a pass gives `name` and `name#2`.
 
     Args:
         model: Any `torch.nn.Module`.
         loader: Batches, in a fixed order. A tensor is passed as `model(batch)`, a tuple or list
-            as `model(batch[0])`, and a mapping as `model(**batch)` without its `labels`.
+            as `model(batch[0])` with any padding mask that it holds, and a mapping as
+            `model(**batch)` without its `labels`.
         layers: Names from `model.named_modules()`. `*` stands for any text without a dot, as in
             `"encoder.layer.*"`, and `""` is the model itself. Of a layer that returns several
             things, the first tensor is taken.
         pool: How tokens or pixels become rows: `"mean"`, `"max"`, the `"first"` or `"last"`
             unmasked one, `"tokens"` (each is a row), `"flatten"`, or a function
-            `(output, mask) -> rows`.
-        feature_axis: Where the features are. By default last in (n, tokens, width) and second in
-            (n, channels, height, width). Pass 1 for `Conv1d`, and -1 for channels-last maps.
+            `(output, mask) -> rows`, which gets the batch on the first axis.
+        feature_axis: Where the features are in a layer's output. By default this is found out
+            for each layer.
         mask: A function from a batch to an (n, tokens) tensor that is false on padding. By
-            default, the batch's `attention_mask` if it has one.
+            default, the batch's `attention_mask` or `src_key_padding_mask`, or a tuple's mask.
         progress: Show a progress bar.
 
     Returns:
@@ -58,9 +60,9 @@ def activations(
     """
     recorder = _Recorder.build(model, loader, layers, pool, feature_axis, mask)
     parts: dict[str, list[np.ndarray]] = {}
-    total = len(loader) if isinstance(loader, Sized) and not _is_unsized(loader) else None
-    with progress_bar(total, "activations", progress) as bar:
-        for rows in recorder.over(loader):
+    total = None if _is_unsized(loader) else operator.length_hint(loader) or None
+    with progress_bar(total, "activations", progress) as bar, evaluating(model):
+        for rows in recorder.over(loader, contextlib.nullcontext):
             for name, block in rows.items():
                 parts.setdefault(name, []).append(block)
             bar.update(1)
@@ -88,7 +90,8 @@ def stream(
     recorder = _Recorder.build(model, loader, layer, pool, feature_axis, mask)
 
     def batches() -> Iterator[np.ndarray]:
-        for rows in recorder.over(loader):
+        # The model is its own self again at every yield.
+        for rows in recorder.over(loader, evaluating):
             if len(rows) > 1:
                 raise ValueError(f"`layer` must give one output, but gives {list(rows)}.")
             yield from rows.values()
@@ -96,13 +99,15 @@ def stream(
     return batches
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class _Recorder:
     model: nn.Module
     layers: dict[str, dict[str, nn.Module]]  # by pattern, then by name
     pool: Pool
     feature_axis: int | None
     mask: Mask
+    time_first: bool = False
+    layouts: dict[str, Layout] | None = None
 
     @classmethod
     def build(
@@ -116,113 +121,129 @@ class _Recorder:
     ) -> "_Recorder":
         if not callable(pool):
             check_choice(pool, "pool", POOLS)
-        if isinstance(loader, Tensor | np.ndarray | Mapping):
-            raise TypeError(
-                "`loader` must yield batches, but is a single batch. Wrap it in a list: `[batch]`."
-            )
-        sampler = getattr(getattr(loader, "batch_sampler", None), "sampler", None)
-        if isinstance(sampler, _SHUFFLING):
-            raise ValueError(
-                "`loader` shuffles, so the rows of two models would not describe the same inputs. "
-                "Make it with shuffle=False."
-            )
+        check_loader(loader)
         patterns = [layers] if isinstance(layers, str) else list(layers)
         if not patterns:
             raise ValueError("`layers` is empty. Name at least one of `model.named_modules()`.")
-        return cls(model, {p: _matching(model, p) for p in patterns}, pool, feature_axis, mask)
+        return cls(model, {p: matching(model, p) for p in patterns}, pool, feature_axis, mask)
 
-    def over(self, loader: Iterable[Any]) -> Iterator[dict[str, np.ndarray]]:
-        """Each batch's rows by layer. The model is its own self again at every yield."""
+    @property
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: m for found in self.layers.values() for name, m in found.items()}
+
+    def over(self, loader: Iterable[Any], mode: Callable[[nn.Module], Any]) -> Iterator[Rows]:
+        """Each batch's rows by layer, recorded within the context `mode(model)`."""
         expected = None
         for index, batch in enumerate(loader):
-            rows = self.record(batch)
-            widths = {name: block.shape[1] for name, block in rows.items()}
-            if widths != (expected := expected or widths):
+            with mode(self.model), torch.no_grad():
+                if self.layouts is None:
+                    self.study(batch, stacks_inputs(loader))
+                rows = self.record(Batch.read(self.model, batch, self.mask, self.time_first))
+            if _widths(rows) != (expected := expected or _widths(rows)):
                 raise ValueError(
-                    f"Batch {index} gives layers and widths {widths}, but the first gave "
+                    f"Batch {index} gives layers and widths {_widths(rows)}, but the first gave "
                     f"{expected}. Check `pool` and `feature_axis`."
                 )
             yield rows
         if expected is None:
             raise ValueError("`loader` gave no batches. If it is a used iterator, make a new one.")
 
-    def record(self, batch: Any) -> dict[str, np.ndarray]:
-        args, kwargs = _arguments(self.model, batch)
-        keep = kwargs.get("attention_mask") if self.mask is None else self.mask(batch)
-        keep = None if keep is None else torch.as_tensor(keep).bool()
-        inputs = _first_tensor([args, kwargs])
-        rows: dict[str, np.ndarray] = {}
+    def study(self, first: Any, stacked: bool) -> None:
+        """Learn the layouts from the first batch."""
+        self.time_first = takes_time_first(self.model, Batch.read(self.model, first, self.mask))
+        if self.time_first and stacked:
+            raise ValueError(
+                "`loader` stacks the inputs along the first axis, but the model takes that axis "
+                "for time, and so mixes them. Build its layers with batch_first=True, or give the "
+                "loader a `collate_fn` that returns (tokens, batch, ...)."
+            )
+        batch = Batch.read(self.model, first, self.mask, self.time_first)
+        features = self.feature_axis is None and not callable(self.pool) and self.pool != "flatten"
+        batch = batch.padded_right() if any(batch.leads()) else batch
+        self.layouts = find_layouts(self.model, self.modules, batch, features)
 
-        def hook(name: str, module: nn.Module, _: Any, returned: Any) -> None:
+    def record(self, batch: Batch) -> Rows:
+        """The rows that each input gives when no padding comes before it and shifts positions."""
+        if not any(batch.leads()):
+            return self.run(batch)
+        by_token = all(layout.ndim > 2 for layout in (self.layouts or {}).values())
+        if by_token and "attention_mask" in batch.values and not callable(self.pool):
+            return self.run(batch.padded_right())
+        # A head or a `pool` of the user's may read either end, so the padding has to go.
+        with contextlib.suppress(RuntimeError, AssertionError, IndexError, ValueError):
+            first, *others = pieces = [self.run(piece) for piece in batch.unpadded()]
+            if all(_widths(other) == _widths(first) for other in others):
+                return {name: np.concatenate([rows[name] for rows in pieces]) for name in first}
+        return self.run(batch)  # A model of one length only: the padding is part of its input.
+
+    def run(self, batch: Batch) -> Rows:
+        rows: Rows = {}
+        spoiled: list[str] = []  # Layers that hold any padding that there is.
+
+        def take(name: str, returned: Any) -> None:
+            spoiled.extend(name for x in tensors_in(returned)[:1] if x.ndim > 2 and not x.is_nested)
             try:
-                output = _batch_first(returned, None if inputs is None else len(inputs))
-                pooled = pool_rows(output, keep, self.pool, self.feature_axis)
+                pooled = self.pooled(name, returned, batch)
             except ValueError as error:
                 raise ValueError(f"Layer {name!r}: {error}") from error
-            keys = itertools.chain([name], (f"{name}#{call}" for call in itertools.count(2)))
             # A copy, because the next layer may overwrite its input in place.
-            rows[next(k for k in keys if k not in rows)] = pooled.numpy(force=True).copy()
+            rows[name] = pooled.numpy(force=True).copy()
 
-        modules = {name: m for found in self.layers.values() for name, m in found.items()}
-        with contextlib.ExitStack() as restore, torch.no_grad():
-            for module in self.model.modules():
-                restore.callback(setattr, module, "training", module.training)
-                module.training = False
-            for name, module in modules.items():
-                restore.enter_context(module.register_forward_hook(functools.partial(hook, name)))
-            self.model(*args, **kwargs)
+        unaware = batch.keep is None and not callable(self.pool)
+        with hooked(self.modules, take), masks_seen(self.model, unaware) as masks:
+            batch.run(self.model)
+        if spoiled and any(mask.any() for mask in masks):
+            warn(
+                f"The model masks padding, but the batch does not say where it is, so layer "
+                f"{spoiled[0]!r} is pooled over it. Pass `mask=`, as in `lambda ids: ids != 0`.",
+                UserWarning,
+            )
         for pattern, found in self.layers.items():
             if rows.keys().isdisjoint(found):
                 raise ValueError(
                     f"Layer {pattern!r} is never called. If it only holds other layers, as a "
-                    f"ModuleList does, ask for {pattern + '.*'!r}."
+                    f"ModuleList does, ask for {pattern + '.*'!r}. If the model is compiled, pass "
+                    "the original, after `torch.compiler.reset()`."
                 )
         return rows
 
+    def pooled(self, name: str, returned: Any, batch: Batch) -> Tensor:
+        axis, features = 0, self.feature_axis
+        if (ragged := unpacked(returned, batch.keep)) is not None:
+            output, keep = ragged
+            features = -1 if features is None else features
+        elif tensors := tensors_in(returned):
+            output, keep, layouts = tensors[0], batch.keep, self.layouts or {}
+            layout = layouts.get(name) or layouts.get(name.partition("#")[0])
+            if layout is None or layout.ndim != output.ndim:
+                layout = Layout(output.ndim, None, None)
+            axis = batch_axis(output, layout, batch.count)
+            features = layout.features if features is None else features
+        else:
+            raise ValueError("it returns no tensor with a batch axis. Choose another layer.")
+        order = [axis, *(i for i in range(output.ndim) if i != axis)]
+        if output.ndim <= 2 or callable(self.pool) or self.pool == "flatten":
+            features = -1
+        elif features is None:
+            features = 2 if output.ndim == 3 else 1
+            warn(
+                f"Nothing in the model shows where layer {name!r} keeps its features, so axis "
+                f"{order[features]} of its {output.ndim} is taken. Pass `feature_axis`.",
+                UserWarning,
+            )
+        elif not -output.ndim <= features < output.ndim or features % output.ndim == axis:
+            raise ValueError(
+                f"its output has shape {tuple(output.shape)}, with the inputs on axis {axis}, so "
+                f"`feature_axis` cannot be {features}."
+            )
+        else:
+            features = order.index(features % output.ndim)
+        output = output.permute(order).to(torch.promote_types(output.dtype, torch.float32))
+        return pool_rows(output, keep, self.pool, features)
 
-def _matching(model: nn.Module, pattern: str) -> dict[str, nn.Module]:
-    modules = dict(model.named_modules())
-    regex = re.compile("[^.]*".join(map(re.escape, pattern.split("*"))))
-    found = {n: m for n, m in modules.items() if regex.fullmatch(n) and (n or not pattern)}
-    if not found:
-        near = difflib.get_close_matches(pattern, modules, n=5, cutoff=0)
-        raise ValueError(f"The model has no layer {pattern!r}. The closest names are {near}.")
-    return found
 
-
-def _arguments(model: nn.Module, batch: Any) -> tuple[list[Any], dict[str, Any]]:
-    """The batch's inputs, on the model's device."""
-    weight = next(itertools.chain(model.parameters(), model.buffers()), None)
-
-    def move(x: Any) -> Any:
-        return x.to(weight.device) if isinstance(x, Tensor) and weight is not None else x
-
-    if isinstance(batch, tuple | list) and not isinstance(batch[0], str):
-        batch = batch[0]
-    if isinstance(batch, Mapping):
-        return [], {k: move(v) for k, v in batch.items() if k not in ("label", "labels")}
-    return [move(batch)], {}
-
-
-def _first_tensor(value: Any) -> Tensor | None:
-    if isinstance(value, Mapping):
-        value = list(value.values())
-    if isinstance(value, tuple | list):
-        return next((t for t in map(_first_tensor, value) if t is not None), None)
-    return value if isinstance(value, Tensor) and value.ndim else None
-
-
-def _batch_first(returned: Any, count: int | None) -> Tensor:
-    """What a layer returned, as a tensor of at least float32 with one entry per input."""
-    output = _first_tensor(returned)
-    if output is None:
-        raise ValueError("it returns no tensor with a batch axis. Choose another layer.")
-    if count is not None and len(output) != count:
-        raise ValueError(
-            f"its output has shape {tuple(output.shape)} for a batch of {count} inputs. The batch "
-            "must be the first axis: choose another layer, or build it with batch_first=True."
-        )
-    return output.to(torch.promote_types(output.dtype, torch.float32))
+def _widths(rows: Rows) -> dict[str, int]:
+    return {name: block.shape[1] for name, block in rows.items()}
 
 
 def _is_unsized(loader: Any) -> bool:

@@ -1,0 +1,50 @@
+"""Refuse a loader whose batches would not come in the same order for another model."""
+
+import itertools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+from torch.utils import data
+
+_RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSampler)
+
+
+def check_loader(loader: Any) -> None:
+    """Refuse a single batch, and a loader that shuffles."""
+    if isinstance(loader, Tensor | np.ndarray | Mapping):
+        raise TypeError(
+            "`loader` must yield batches, but is a single batch. Wrap it in a list: `[batch]`."
+        )
+    loader = getattr(loader, "iterable", loader)  # A progress bar around it.
+    if not getattr(loader, "in_order", True) and loader.num_workers > 1:
+        raise ValueError("`loader` gives batches as its workers finish. Pass in_order=True.")
+    batched = getattr(loader, "batch_sampler", None)
+    if _shuffles(getattr(loader, "sampler", None) if batched is None else batched):
+        raise ValueError(
+            "`loader` shuffles, so the rows of two models would not describe the same inputs. "
+            "Make it, and any sampler of its own, with shuffle=False."
+        )
+
+
+def stacks_inputs(loader: Any) -> bool:
+    """Whether `loader` itself stacks the inputs along the first axis."""
+    return getattr(loader, "collate_fn", None) is data.default_collate
+
+
+def _shuffles(sampler: Any) -> bool:
+    if sampler is None:
+        return False
+    inner = sampler
+    while inner is not None:
+        if isinstance(inner, _RANDOM) or (
+            isinstance(inner, data.DistributedSampler) and inner.shuffle
+        ):
+            return True
+        if isinstance(inner, Iterator):  # Looking would use it up.
+            return False
+        inner = getattr(inner, "sampler", None)
+    # A sampler of the user's own shows what it does when it is asked again.
+    first, *others = (list(map(str, itertools.islice(sampler, 256))) for _ in range(3))
+    return any(first != other for other in others)
