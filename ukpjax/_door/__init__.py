@@ -2,7 +2,7 @@
 
 from ukpjax._door.alignment import aligned
 from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
-from ukpjax._door.examples import as_examples, as_queries, described_examples
+from ukpjax._door.examples import as_examples, as_queries, check_present, described_examples
 from ukpjax._door.notices import ResolutionWarning, warn
 from ukpjax._door.options import (
     check_choice,
@@ -16,6 +16,7 @@ from ukpjax._door.options import (
 from ukpjax._door.representations import Named, checked_rows, enumerated
 from ukpjax._door.schema import Schema, described
 from ukpjax._door.series import Series, as_gaps, as_series, described_series
+from ukpjax._door.tables import is_table
 
 __all__ = [
     "AnyArray",
@@ -38,11 +39,13 @@ __all__ = [
     "check_mesh",
     "check_not_negative",
     "check_positive",
+    "check_present",
     "checked_rows",
     "described",
     "described_examples",
     "described_series",
     "enumerated",
     "is_concrete",
+    "is_table",
     "warn",
 ]

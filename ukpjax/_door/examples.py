@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from ukpjax._door.alignment import aligned
 from ukpjax._door.schema import Schema, described
+from ukpjax._door.tables import array_table, as_table
 
 
 def described_examples(
@@ -32,3 +35,14 @@ def as_examples(x: Any, y: Any, *, minimum: int = 2) -> tuple[Any, Any]:
 def as_queries(x: Any, width: int) -> Any:
     """`x` as (m, width): rows to predict at, with columns matched by position."""
     return Schema.numeric(width).rows(x)
+
+
+def check_present(labels: Any, name: str) -> None:
+    """Refuse labels of any kind among which one is missing or masked."""
+    table = as_table(labels) or array_table(np.asanyarray(labels))
+    for i in range(table.width):
+        if (missing := table.column(i, name).missing).any():
+            raise ValueError(
+                f"`{name}` holds NaN, a masked entry or no value, first in "
+                f"{table.place(int(missing.argmax()), i)}. Drop or fill those rows."
+            )

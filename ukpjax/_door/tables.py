@@ -62,6 +62,11 @@ class Table(NamedTuple):
         return f"row {row}{label}{column}"
 
 
+def is_table(x: Any) -> bool:
+    """Whether `x` is a frame or a series."""
+    return as_table(x) is not None
+
+
 def as_table(x: Any) -> Table | None:
     """The view of a frame or series; None for anything else."""
     libraries = {cls.__module__.partition(".")[0] for cls in type(x).__mro__} & _LIBRARIES

@@ -1,0 +1,79 @@
+"""Masks are not lost, rows are paired by their labels, and device arrays are checked in place."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from ukpjax._door import aligned, arrays, as_floats, as_rows, check_finite, described
+
+X = np.arange(12.0).reshape(4, 3)
+HIDDEN = np.ma.masked_equal(X, 7)
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [HIDDEN, HIDDEN.astype(int), HIDDEN.astype(object), list(HIDDEN), [list(r) for r in HIDDEN]],
+)
+def test_masked_entries_are_missing(masked):
+    np.testing.assert_array_equal(described(masked, "x", missing=True)[0], HIDDEN.filled(np.nan))
+    with pytest.raises(ValueError, match=r"first in row 2, column 1 \(1 of 4 rows\)"):
+        as_rows(masked, "x")
+
+
+def test_a_masked_array_that_hides_nothing_is_plain():
+    assert type(as_rows(np.ma.array(X), "x")) is np.ndarray
+
+
+def test_tensors_alone_and_in_lists():
+    torch = pytest.importorskip("torch")
+    tensor = torch.tensor(X, dtype=torch.bfloat16, requires_grad=True)
+    np.testing.assert_array_equal([as_rows(tensor, "x"), as_rows(list(tensor), "x")], [X, X])
+    assert described(tensor, "x")[1].precisions == ("bfloat16",) * 3
+
+
+@pytest.mark.parametrize(
+    "vector", [pd.Series, pd.Index, pd.array, pl.Series, pa.array, lambda v: pa.chunked_array([v])]
+)
+def test_a_series_is_a_vector(vector):
+    np.testing.assert_array_equal(as_floats(vector([1, None, 3]), "y"), [1, np.nan, 3], strict=True)
+
+
+def test_a_polars_column_of_vectors_is_a_matrix():
+    np.testing.assert_array_equal(as_rows(pl.Series(X), "x"), X)
+
+
+def test_rows_with_the_same_labels_are_paired_by_them():
+    x = pd.DataFrame(X, index=list("dbca"))
+    y = x[0].sort_index()
+    _, _, paired = aligned({"mask": X, "x": x, "y": y})
+    np.testing.assert_array_equal(paired, X[:, 0])
+    lagged = x[0][1:]
+    assert aligned({"x": x[:-1], "y": lagged})[1] is lagged
+
+
+@pytest.mark.parametrize(("index", "why"), [(range(4), "only counts"), (list("aabc"), "repeat")])
+def test_labels_that_do_not_settle_the_pairs_warn(index, why):
+    x = pd.DataFrame(X, index=index)
+    y = x[0][::-1]
+    with pytest.warns(UserWarning, match=f"`x` and `y`.*{why}.*by position"):
+        assert aligned({"x": x, "y": y})[1] is y
+
+
+def test_three_numbers_leave_an_accelerator_and_few_programs_are_kept(monkeypatch):
+    monkeypatch.setattr(arrays, "_in_host_memory", lambda x: False)
+    fetched, asarray = [], np.asarray
+    x = jnp.asarray(HIDDEN.filled(np.inf))
+    monkeypatch.setattr(np, "asarray", lambda a, *r, **k: fetched.append(a) or asarray(a, *r, **k))
+    with pytest.raises(ValueError, match=r"first in row 2, column 1 \(1 of 4 rows\)"):
+        check_finite(x, "x")
+    with pytest.raises(ValueError, match="first in row 2"):
+        jax.jit(lambda: check_finite(x, "x"))()
+    check_finite(x, "x", np.arange(4) != 2)
+    assert max(a.size for a in fetched if isinstance(a, jax.Array)) == 3
+    for rows in range(100):
+        arrays._on_device((rows, 3), x.dtype, False)
+    assert arrays._on_device.cache_info().currsize == 32

@@ -1,0 +1,137 @@
+"""A series is read in the order of its dates, and unequal steps are never taken in silence."""
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+from ukpjax._door import described_series
+
+X = np.arange(24.0).reshape(12, 2)
+DAYS = pd.date_range("2024-03-25", periods=12)  # Clocks change in Paris on the 31st.
+SHUFFLE = np.random.default_rng(0).permutation(12)
+REGULAR = {
+    "1 day(s)": [
+        DAYS,
+        DAYS.tz_localize("Europe/Paris"),
+        DAYS.to_period(),
+        DAYS.date,
+        DAYS.strftime("%Y-%m-%d"),
+        DAYS - DAYS[0],
+    ],
+    "1 month(s)": [
+        pd.date_range("2024-01", periods=12, freq="MS"),
+        pd.date_range("2024-01", periods=12, freq="ME", tz="UTC"),
+        pd.period_range("2024-01", periods=12, freq="M"),
+    ],
+    "12 month(s)": [pd.period_range("2001", periods=12, freq="Y")],
+    "1 weekday(s)": [pd.bdate_range("2024-01-01", periods=12)],
+    "0.0416667 day(s)": [pd.date_range("2024-10-27", periods=12, freq="h", tz="Europe/Paris")],
+}
+
+
+def dated(index=DAYS):
+    return pd.DataFrame(X, index=index, columns=["u", "v"])
+
+
+@pytest.mark.parametrize("step", REGULAR)
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1), SHUFFLE])
+def test_rows_are_sorted_by_a_regular_index(step, order):
+    for index in REGULAR[step]:
+        series = described_series(dated(index).iloc[order], "series")
+        np.testing.assert_array_equal(series.stack[0], X)
+        assert (series.schema.clock, series.schema.names, series.gaps) == (step, ("u", "v"), None)
+        history = dated(index).iloc[order, ::-1].assign(note="text")
+        latest = described_series(history, "history", schema=series.schema, last=2)
+        np.testing.assert_array_equal(latest.stack[0], X[-2:])
+
+
+@pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.table])
+def test_the_only_column_of_dates_is_the_index(library):
+    table = library(dated().rename_axis("day").reset_index().iloc[::-1].reset_index(drop=True))
+    np.testing.assert_array_equal(described_series(table, "series").stack[0], X)
+
+
+def test_other_indexes_leave_the_order_alone():
+    for index in (range(12, 0, -1), list("lkjihgfedcba"), pd.MultiIndex.from_arrays(-X.T)):
+        np.testing.assert_array_equal(described_series(dated(index), "series").stack[0], X)
+
+
+def test_each_frame_of_a_list_is_a_run():
+    series = described_series([dated(), dated().iloc[::-1, ::-1]], "series")
+    np.testing.assert_array_equal(series.stack, [X, X])
+    series = described_series([dated()[::-1], dated()], "series", times=[DAYS[::-1], DAYS])
+    np.testing.assert_array_equal(series.gaps, np.ones((2, 11)))
+
+
+@pytest.mark.parametrize(
+    ("series", "message"),
+    [
+        (dated(DAYS[[0, 1, 2, 1, *range(4, 12)]]), "2024-03-26 00:00:00 twice, in rows 1 and 3"),
+        (dated(DAYS.where(np.arange(12) != 5)), "no date in row 5"),
+        (dated().replace(3, np.nan)[::-1], r"row 10 \(index 2024-03-26 00:00:00\), column 'v'"),
+        (np.ma.masked_equal(X, 7), "masked entries.*row 3, column 1"),
+        ([X, np.ma.masked_equal(X, 7)], "row 3, column 1 of run 1"),
+        (dated().assign(town="Oslo"), "column 'town'"),
+    ],
+)
+def test_refusals(series, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        described_series(series, "series")
+
+
+def test_unequal_steps_warn_where_they_are_read():
+    gappy, schema = dated().drop(DAYS[[3, 4]]), described_series(dated(), "series").schema
+    with pytest.warns(UserWarning, match="1 to 3 days apart.*follows 2024-03-27.*`times`"):
+        described_series(gappy, "series")
+    described_series(gappy, "history", schema=schema, last=7)
+    with pytest.warns(UserWarning, match="1 to 3 days apart"):
+        described_series(gappy, "history", schema=schema, last=8)
+    with pytest.warns(UserWarning, match=r"2 day\(s\) apart, but those of the training series"):
+        described_series(dated()[::2], "history", schema=schema, last=2)
+
+
+UNEVEN = pd.DatetimeIndex(DAYS[0] + pd.to_timedelta(np.arange(12) ** 2 * 6, "h"), tz="UTC")
+UNEVEN = UNEVEN.tz_convert("Europe/Paris")
+FORMS = {
+    "index": lambda times: times,
+    "series": pd.Series,
+    "seconds": lambda times: times.as_unit("s"),
+    "numpy": lambda times: times.tz_convert(None).to_numpy().astype("M8[h]"),
+    "objects": lambda times: list(times.to_pydatetime()),
+    "extension array": lambda times: times.array,
+    "polars": lambda times: pl.from_pandas(pd.Series(times)),
+    "arrow": pa.array,
+    "durations": lambda times: times - times[0],
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_dates_as_times_are_days_in_any_form(form):
+    series = described_series(X, "series", times=FORMS[form](UNEVEN))
+    np.testing.assert_allclose(series.gaps, [np.arange(1, 23, 2) / 4])
+    with pytest.raises(TypeError, match="holds numbers, but the forecaster was fitted on dates"):
+        described_series(X, "history", times=np.arange(12), schema=series.schema)
+
+
+def test_a_day_is_a_day_when_the_clocks_change():
+    series = described_series(X, "series", times=DAYS.tz_localize("Europe/Paris"))
+    np.testing.assert_array_equal(series.gaps, np.ones((1, 11)))
+    stack = described_series(np.stack([X, X]), "series", times=[DAYS, UNEVEN])
+    np.testing.assert_allclose(stack.gaps, [np.ones(11), np.arange(1, 23, 2) / 4])
+
+
+def test_times_move_with_their_rows():
+    table, gaps = dated(UNEVEN).iloc[SHUFFLE], np.arange(1, 23, 2) / 4
+    for times in (table.index, UNEVEN, SHUFFLE**2 / 4):
+        series = described_series(table, "series", times=times)
+        np.testing.assert_array_equal(series.stack[0], X)
+        np.testing.assert_allclose(series.gaps[0], gaps)
+    past = dated(UNEVEN)[:9][::-1]
+    latest = described_series(past, "history", times=past.index.append(UNEVEN[9:]), last=2, steps=3)
+    np.testing.assert_array_equal(latest.stack[0], X[7:9])
+    np.testing.assert_allclose(latest.gaps[0], gaps[7:])
+    with pytest.warns(UserWarning, match="not in the order of `times`"):
+        series = described_series(table, "series", times=np.arange(12))
+    np.testing.assert_array_equal(series.stack[0], X[SHUFFLE])
