@@ -49,6 +49,8 @@ demo: $(call needs,experiments)
 test: $(call needs,test)
 	$(PYTHON) $(PYTEST)
 
+# Old releases use what their own dependencies have deprecated since.
+test-floors: PYTEST += -W ignore::DeprecationWarning
 test-floors test-newest: test-%: $(VENVS)%/.ready
 	$(VENVS)$*/bin/python $(PYTEST)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from ukpjax._linalg.devices import assuming
 from ukpjax._linalg.programs import recording
@@ -71,7 +72,8 @@ def lower(programs: list[Program]) -> None:
 
 def compile_for(device: Any, programs: list[Program]) -> tuple[float, int]:
     """The seconds that compiling takes in all, and the most bytes that one program holds."""
-    seconds, peak, sharding = 0.0, 0, jax.sharding.SingleDeviceSharding(device)
+    sharding = NamedSharding(Mesh([device], ("device",)), PartitionSpec())
+    seconds, peak = 0.0, 0
     for program in programs:
         lowered, start = program.lower(device.platform, sharding), time.perf_counter()
         memory = lowered.compile().memory_analysis()

@@ -29,7 +29,7 @@ def run_module(name, *arguments, root, before):
 
 
 def test_the_check_passes_with_the_runtime_dependencies_alone(pytestconfig):
-    extras = ["sklearn", "matplotlib", "psutil", "pandas", "torch", "chex", "statsmodels"]
+    extras = ["sklearn", "matplotlib", "psutil", "pandas", "torch", "statsmodels"]
     done = run_module(
         "experiments.devices.check",
         *["distance-near", "flow-step", "predict", "--rows=64"],
