@@ -1,4 +1,5 @@
 import dataclasses
+import functools
 import json
 import os
 import signal
@@ -131,14 +132,58 @@ def test_what_cannot_be_saved_is_refused_and_leaves_no_file(path, obj, metadata,
     assert not list(path.parent.iterdir())
 
 
-def test_every_truncation_and_flipped_bit_is_caught(path):
-    save(path, kernels.Columns(kernels.Gaussian([1.0, 2.0]), [0, 2]))
+@pytest.mark.parametrize("read", [load, read_metadata])
+def test_every_truncation_and_flipped_bit_is_caught(path, read):
+    save(path, kernels.Columns(kernels.Gaussian([1.0, 2.0]), [0, 2]), metadata={"target": "y"})
     whole = path.read_bytes()
     for i in range(len(whole)):
         for damaged in (whole[:i], whole[:i] + bytes([whole[i] ^ 1]) + whole[i + 1 :]):
             path.write_bytes(damaged)
             with pytest.raises(ValueError, match=r"saved\.ukp"):
-                load(path)
+                read(path)
+
+
+def test_metadata_of_the_first_format_is_checked(path, pytestconfig):
+    whole = (pytestconfig.rootpath / "tests/storage/format1/model.ukp").read_bytes()
+    path.write_bytes(whole)
+    assert isinstance(read_metadata(path), dict)
+    path.write_bytes(whole.replace(b"metadata\\", b"metadatc\\"))
+    with pytest.raises(ValueError, match="damaged"):
+        read_metadata(path)
+
+
+def write_description(path, text):
+    """With a checksum that matches."""
+    text = f'{text[:-1]}, "crc32": {zlib.crc32(text.encode())}}}'
+    path.write_bytes(safetensors.numpy.save({}, {"ukpjax": text}))
+
+
+@pytest.mark.parametrize("read", [load, read_metadata])
+@pytest.mark.parametrize("depth", [600, 100_000])
+@pytest.mark.parametrize("key", ["value", "metadata"])
+def test_deep_nesting_is_refused_on_reading(path, read, depth, key):
+    nest = '{"list": [' * depth + "]}" * depth
+    write_description(path, f'{{"format": 1, "template": {{}}, "{key}": {nest}}}')
+    with pytest.raises(ValueError, match=r"saved\.ukp.*nested past the limit"):
+        read(path)
+
+
+def test_what_is_saved_is_within_the_nesting_limit(path):
+    def nest(depth):
+        return functools.reduce(lambda inner, _: [inner], range(depth), '"[{' * 300)
+
+    assert round_trip(path, nest(127)) == nest(127)
+    (loop := []).append(loop)
+    for obj, metadata in [(nest(128), None), (nest(600), None), (loop, None), (1, {1: nest(300)})]:
+        with pytest.raises(ValueError, match="nested past the limit"):
+            save(path, obj, metadata=metadata)
+
+
+@pytest.mark.parametrize("value", [{"list": 1}, {"float": "x"}, {"class": "Sum", "fields": []}])
+def test_a_description_of_the_wrong_form_is_refused_by_name(path, value):
+    write_description(path, json.dumps({"format": 1, "template": {}, "value": value}))
+    with pytest.raises(ValueError, match=r"saved\.ukp is damaged"):
+        load(path)
 
 
 def test_foreign_and_missing_files_are_named(path):

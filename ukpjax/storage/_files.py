@@ -1,9 +1,10 @@
 """One object in one safetensors file, with a versioned JSON description in its header."""
 
+import contextlib
+import itertools
 import json
 import os
-import shutil
-import uuid
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,11 @@ import safetensors.numpy
 from safetensors import SafetensorError, safe_open
 
 from ukpjax.storage._description import TemplateError, Writer, rebuild
+from ukpjax.storage._writing import replacing
 
 FORMAT = 1
 _KEY = "ukpjax"
+_DEPTH = 256  # of brackets in the description, where a list or an object takes two
 
 PathLike = str | os.PathLike[str]
 
@@ -32,27 +35,28 @@ def save(path: PathLike, obj: Any, *, metadata: dict[str, Any] | None = None) ->
             functions only by name.
         metadata: anything JSON can hold, such as column names, for `read_metadata`.
     """
-    target = Path(os.path.realpath(path))  # Write through a link rather than replace it.
-    if target.exists() and not target.is_file():
+    if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"`path` is {path}, which is a folder or a device. Name a file.")
     if not isinstance(metadata, dict | None):
         raise TypeError(f"`metadata` must be a dict, but is a {type(metadata).__name__}.")
     writer = Writer()
-    header = {
-        "format": FORMAT,
-        "value": writer.describe(obj),
-        "template": {name: len(namesakes) for name, namesakes in writer.code.items()},
-    }
     try:
-        header["metadata"] = json.loads(json.dumps(metadata or {}, allow_nan=False))
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"`metadata` must hold only what JSON can: {error}.") from None
-    header["crc32"] = _checksum(header, writer.tensors)
-    content = safetensors.numpy.save(writer.tensors, {_KEY: json.dumps(header)})
-    try:
-        _replace(target, content)
-    except OSError as error:  # Name the user's file, not the temporary one.
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
+        header = {
+            "format": FORMAT,
+            "value": writer.describe(obj),
+            "template": {name: len(namesakes) for name, namesakes in writer.code.items()},
+            "metadata": _plain(metadata or {}),
+        }
+        header["crc32"] = _checksum(header, writer.tensors)
+        too_deep = _is_too_deep(text := json.dumps(header))
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise ValueError(
+            f"`obj` or `metadata` holds itself, or is nested past the limit of {_DEPTH} brackets."
+        )
+    with replacing(path) as file:
+        file.write(safetensors.numpy.save(writer.tensors, {_KEY: text}))
 
 
 def load(path: PathLike, *, template: Any = None) -> Any:
@@ -70,15 +74,7 @@ def load(path: PathLike, *, template: Any = None) -> Any:
         ValueError: if the file is damaged, foreign or newer than this version, or if `template`
             lacks code that it needs.
     """
-    with _open(path) as file:
-        header = _header(file, path)
-        try:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            intact = header.pop("crc32", None) == _checksum(header, tensors)
-        except (SafetensorError, TypeError, AttributeError):  # A type that we never write.
-            intact = False
-    if not intact:
-        raise ValueError(f"{path} is damaged: its checksum does not match. Restore or remake it.")
+    header, tensors = _read(path)
     try:
         return rebuild(header["value"], tensors, header["template"], template)
     except TemplateError as error:
@@ -87,12 +83,13 @@ def load(path: PathLike, *, template: Any = None) -> Any:
         raise ValueError(
             f"{path} holds {error}, which this version of ukpjax does not know. Upgrade ukpjax."
         ) from None
+    except (TypeError, AttributeError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: its description is not valid ({error}).") from None
 
 
 def read_metadata(path: PathLike) -> dict[str, Any]:
-    """The `metadata` that was passed to `save`, without reading the arrays."""
-    with _open(path) as file:
-        return _header(file, path).get("metadata", {})
+    """The `metadata` that was passed to `save`. The file is checked, but needs no `template`."""
+    return _read(path)[0].get("metadata", {})
 
 
 def is_saved(path: PathLike) -> bool:
@@ -114,6 +111,39 @@ def _open(path: PathLike) -> Any:
         ) from None
 
 
+def _plain(metadata: dict[str, Any]) -> dict[str, Any]:
+    try:
+        return json.loads(json.dumps(metadata, allow_nan=False))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`metadata` must hold only what JSON can: {error}.") from None
+
+
+def _is_too_deep(text: str) -> bool:
+    """Judged without parsing, which would itself recurse."""
+    brackets = re.sub(r'"(?:[^"\\]|\\.)*+"?|[^"\[\]{}]+', "", text)
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in brackets)
+    return any(depth > _DEPTH for depth in depths)
+
+
+def _read(path: PathLike) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """The description and the arrays. One checksum covers both."""
+    with _open(path) as file:
+        header = _header(file, path)
+        try:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            intact = header.pop("crc32", None) == _checksum(header, tensors)
+        except (SafetensorError, TypeError, AttributeError):  # A type that we never write.
+            intact = False
+    if header["format"] > FORMAT:
+        raise ValueError(
+            f"{path} {'' if intact else 'is damaged, or '}has format {header['format']}, which is "
+            f"newer than this version of ukpjax reads ({FORMAT}). Upgrade ukpjax."
+        )
+    if not intact:
+        raise ValueError(f"{path} is damaged: its checksum does not match. Restore or remake it.")
+    return header, tensors
+
+
 def _header(file: Any, path: PathLike) -> dict[str, Any]:
     text = (file.metadata() or {}).get(_KEY)
     if text is None:
@@ -121,17 +151,13 @@ def _header(file: Any, path: PathLike) -> dict[str, Any]:
             f"{path} is a safetensors file, but was not written by `ukpjax.save`. Read its arrays "
             "with `safetensors.numpy.load_file`."
         )
-    try:
-        header = json.loads(text)
-        newer = header["format"] > FORMAT
-    except (ValueError, LookupError, TypeError):
-        raise ValueError(f"{path} is damaged: its description cannot be read.") from None
-    if newer:
-        raise ValueError(
-            f"{path} has format {header['format']}, which is newer than this version of ukpjax "
-            f"reads ({FORMAT}). Upgrade ukpjax."
-        )
-    return header
+    if _is_too_deep(text):
+        raise ValueError(f"{path} is damaged, or is nested past the limit of {_DEPTH} brackets.")
+    with contextlib.suppress(ValueError):
+        match header := json.loads(text):
+            case {"format": int()}:
+                return header
+    raise ValueError(f"{path} is damaged: its description cannot be read.")
 
 
 def _checksum(header: dict[str, Any], tensors: dict[str, np.ndarray]) -> int:
@@ -140,17 +166,3 @@ def _checksum(header: dict[str, Any], tensors: dict[str, np.ndarray]) -> int:
         crc = zlib.crc32(f"{name} {array.dtype} {list(array.shape)}".encode(), crc)
         crc = zlib.crc32(array.tobytes(), crc)
     return crc
-
-
-def _replace(target: Path, content: bytes) -> None:
-    partial = target.with_name(f".ukpjax-{uuid.uuid4().hex}.partial")
-    try:
-        with partial.open("xb") as file:
-            if target.is_file():
-                shutil.copymode(target, partial)
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())  # Or a power cut could leave the new name on unwritten data.
-        partial.replace(target)
-    finally:
-        partial.unlink(missing_ok=True)
