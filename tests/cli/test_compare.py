@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import save_file
 
@@ -32,6 +33,27 @@ def test_every_format_gives_the_distances_of_the_api(ukp):
     np.testing.assert_array_equal(found["distances"], ukpjax.pairwise([A, B, C, B, C, C]))
     assert (found["settings"]["lam"], found["settings"]["normalize"]) == (0.01, True)
     assert "note: t.tsv: left out column 'id'" in result.err
+
+
+def test_workbooks_and_parquet_give_the_distances_of_the_api(ukp):
+    pd.DataFrame(B).to_excel("b.xlsx", sheet_name="rows", index=False)
+    pd.DataFrame(C).add_prefix("c").to_parquet("c.parquet")
+    found = json.loads(ukp("compare a.npy b.xlsx c.parquet --sheet rows --json").out)
+    np.testing.assert_allclose(found["distances"], ukpjax.pairwise([A, B, C]), rtol=1e-6)
+
+
+@pytest.mark.parametrize("other", ["a.npy", "both.npz", "t.csv"])
+def test_row_counts_are_compared_before_any_array_is_read(ukp, monkeypatch, other):
+    np.savez_compressed("long.npz", x=np.zeros((1000, 3)))
+    np.savetxt("t.csv", A, delimiter=",")
+    monkeypatch.setattr("ukpjax._readers.arrays._spans", lambda _: pytest.fail("rows were read"))
+    assert "long.npz:x has shape (1000, 3) but" in ukp(f"compare long.npz {other}", status=1).err
+
+
+def test_a_missing_parquet_library_is_named(ukp, monkeypatch):
+    Path("t.parquet").touch()
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    assert "ukpjax[parquet]" in ukp("compare a.npy t.parquet", status=1).err
 
 
 def test_options_reach_the_api_and_the_table(ukp):
@@ -78,7 +100,7 @@ def test_fingerprints_are_those_of_the_api(ukp):
 
 
 @pytest.mark.parametrize(
-    "suffix", ["npy", "npz", "safetensors", "csv", "csv.gz", "pt", "xlsx", "bin"]
+    "suffix", ["npy", "npz", "safetensors", "csv", "csv.gz", "pt", "xlsx", "xls", "parquet", "bin"]
 )
 @pytest.mark.parametrize("content", [b"", b"\x93NUMPY\xff\xfe garbage"])
 @pytest.mark.parametrize("command", ["compare a.npy", "fingerprint"])

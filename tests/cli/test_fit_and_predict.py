@@ -2,6 +2,7 @@ import contextlib
 import csv
 import io
 import json
+import re
 from pathlib import Path
 
 import jax
@@ -67,6 +68,30 @@ def test_predict_matches_columns_by_name(ukp, fitted, model):
     assert [",".join(row[1:]) for row in rows] == out.splitlines()
 
 
+@pytest.mark.parametrize("batch", [1, 2**21])
+@pytest.mark.parametrize("fault", ["b,,1", "b,NA,1", "b,x,1", "b,inf,1", "b,1", "b,1,1,1"])
+def test_predict_answers_the_rows_that_it_can(ukp, fitted, model, monkeypatch, batch, fault):
+    monkeypatch.setattr("ukpjax._readers.tables._BATCH_CHARACTERS", batch)
+    bad = [1, *range(8, 16)]  # with the smaller batch, one of them whole
+    lines = [fault if i in bad else f"a,{u},{v}" for i, (u, v) in enumerate(X)]
+    Path("t.csv").write_text("\n".join(["key,u,v", *lines]))
+    error = ukp("predict --keep key -o out.csv", fitted["model"], "t.csv", status=1).err
+    _, *rows = csv.reader(Path("out.csv").read_text().splitlines())
+    assert [i for i, row in enumerate(rows) if row == ["b", "", ""]] == bad
+    assert [int(line) - 2 for line in re.findall(r"t\.csv: line (\d+)", error)] == bad
+    assert "9 of the 50 rows" in error
+    expected = np.delete(model.predict(X), bad)
+    np.testing.assert_allclose([float(row[1]) for row in rows if row[1]], expected, rtol=1e-12)
+
+
+@pytest.mark.parametrize("rows", ["1.5,\n,2.5\n", "1.5,2\n" * 400 + "Total,800\n"], ids=len)
+def test_a_prediction_that_fails_keeps_the_earlier_output(ukp, fitted, rows):
+    Path("t.csv").write_text("u,v\n" + rows)
+    Path("out.csv").write_text("earlier")
+    assert "t.csv" in ukp("predict -o out.csv", fitted["model"], "t.csv", status=1).err
+    assert Path("out.csv").read_text() == "earlier"
+
+
 def test_without_a_header_columns_keep_their_places(ukp, model):
     write("plain.csv", None, X[:, 0], Y, X[:, 1])
     assert "Held-out RMSE of 2" in ukp("fit plain.csv --target 2 --steps 20").out
@@ -94,6 +119,8 @@ def test_several_targets_get_columns_of_their_own(ukp):
         ("fit t.csv --target y -o t.csv", "is an input"),
         ("fit t.csv --target y", "line 3, column 'v': '' is missing"),
         ("fit t.csv --target y --drop u --drop v", "no feature column"),
+        ("fit iris.csv --target species", "text, such as 'setosa', but `fit` predicts numbers"),
+        ("fit iris.csv --target u --features species", "categories and dates are not encoded"),
         ("fit one.csv --target y", "one.csv: "),
         ("fit twins.csv --target y", "2 columns are named 'u'"),
         ("predict MODEL t.csv", "line 3, column 'v': '' is missing"),
@@ -107,6 +134,7 @@ def test_several_targets_get_columns_of_their_own(ukp):
 )
 def test_mistakes_are_named(ukp, fitted, line, message):
     Path("t.csv").write_text("u,v,y\n0.5,1,2\n1.5,,3\n")
+    Path("iris.csv").write_text("u,species\n0.5,setosa\n1.5,virginica\n")
     Path("one.csv").write_text("u,y\n0.5,2\n")
     Path("twins.csv").write_text("u,u,y\n0.5,1,2\n")
     Path("MODEL").write_bytes(Path(fitted["model"]).read_bytes())

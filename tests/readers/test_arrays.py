@@ -1,4 +1,7 @@
+import io
+import itertools
 import tracemalloc
+import zipfile
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,16 +12,19 @@ from ukpjax._readers import arrays
 
 X = np.arange(60.0).reshape(10, 2, 3)
 FORMATS = {
-    "npy": (np.save, arrays.in_npy),
-    "npz": (lambda path, x: np.savez_compressed(path, x=x), arrays.in_npz),
-    "safetensors": (lambda path, x: save_file({"x": x}, path), arrays.in_safetensors),
+    "npy": np.save,
+    "npz": lambda path, x: np.savez_compressed(path, x=x),
+    "safetensors": lambda path, x: save_file({"x": x}, path),
 }
 
 
 def stored(folder, suffix, x):
-    write, read = FORMATS[suffix]
-    write(folder / f"rep.{suffix}", x)
-    return read(folder / f"rep.{suffix}")[0]
+    FORMATS[suffix](folder / f"rep.{suffix}", x)
+    return folder / f"rep.{suffix}"
+
+
+def read(path):
+    return arrays.read(path, None if path.suffix == ".npy" else arrays.keys(path)[0])
 
 
 @pytest.mark.parametrize(
@@ -29,19 +35,20 @@ def stored(folder, suffix, x):
 )
 def test_batches_add_up_to_the_array(tmp_path, monkeypatch, suffix, x):
     monkeypatch.setattr(arrays, "_BATCH_VALUES", 12)
-    array = stored(tmp_path, suffix, x)
-    assert len(list(array.batches())) > 3
-    assert array.load().dtype == x.dtype.newbyteorder("=")
-    np.testing.assert_array_equal(array.load().astype(float), x.astype(float))
+    shape, *batches = read(stored(tmp_path, suffix, x))
+    assert shape == x.shape
+    assert len(batches) > 3
+    assert {batch.dtype for batch in batches} == {x.dtype.newbyteorder("=")}
+    np.testing.assert_array_equal(np.concatenate(batches).astype(float), x.astype(float))
 
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_pass_holds_a_fraction_of_the_array(tmp_path, monkeypatch, suffix):
     monkeypatch.setattr(arrays, "_BATCH_VALUES", 2**12)
     x = np.ones((2**13, 2**7))
-    array = stored(tmp_path, suffix, x)
+    path = stored(tmp_path, suffix, x)
     tracemalloc.start()
-    total = sum(batch.sum() for batch in array.batches())
+    total = sum(batch.sum() for batch in itertools.islice(read(path), 1, None))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total == x.size
@@ -50,12 +57,12 @@ def test_a_pass_holds_a_fraction_of_the_array(tmp_path, monkeypatch, suffix):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_a_file_cut_anywhere_is_refused_by_name(tmp_path, suffix):
-    path = stored(tmp_path, suffix, X).path
+    path = stored(tmp_path, suffix, X)
     whole = path.read_bytes()
     for length in range(0, len(whole), 7):
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match=rf"cannot read .*rep\.{suffix}"):
-            FORMATS[suffix][1](path)[0].load()
+            list(read(path))
 
 
 @pytest.mark.parametrize("suffix", ["npy", "npz"])
@@ -65,10 +72,33 @@ def test_a_file_cut_anywhere_is_refused_by_name(tmp_path, suffix):
 )
 def test_only_rows_of_real_numbers_are_read(tmp_path, suffix, x, message):
     with pytest.raises(ValueError, match=message):
-        stored(tmp_path, suffix, x).load()
+        list(read(stored(tmp_path, suffix, x)))
 
 
 def test_layers_come_in_order(tmp_path):
     save_file({f"layer{i}": X for i in (10, 2, 1)}, tmp_path / "x.safetensors")
-    found = arrays.in_safetensors(tmp_path / "x.safetensors")
-    assert [array.key for array in found] == ["layer1", "layer2", "layer10"]
+    assert arrays.keys(tmp_path / "x.safetensors") == ["layer1", "layer2", "layer10"]
+
+
+@pytest.mark.parametrize("suffix", ["npy", "npz"])
+@pytest.mark.parametrize("by_columns", [False, True])
+@pytest.mark.parametrize("shape", [(10**9, 10**9), (2, 10**18), (10**18,), (10**30, 2)])
+def test_a_header_that_claims_too_much_is_damage(tmp_path, suffix, by_columns, shape):
+    header, path = io.BytesIO(), tmp_path / f"rep.{suffix}"
+    claim = {"descr": "<f8", "fortran_order": by_columns, "shape": shape}
+    np.lib.format.write_array_header_1_0(header, claim)
+    path.write_bytes(header.getvalue())
+    if suffix == "npz":
+        with zipfile.ZipFile(path, "w") as npz:
+            npz.writestr("x.npy", header.getvalue())
+    with pytest.raises(ValueError, match=rf"rep\.{suffix}.*damaged"):
+        next(read(path))
+
+
+def test_an_archive_past_the_limit_gives_its_shape_and_no_rows(tmp_path, monkeypatch):
+    monkeypatch.setattr("ukpjax._readers._EXPANDED_BYTES", 2**20)
+    pieces = read(stored(tmp_path, "npz", np.zeros((2**10, 2**9))))
+    assert next(pieces) == (2**10, 2**9)
+    with pytest.raises(ValueError, match=r"rep\.npz:x: it expands past the limit"):
+        next(pieces)
+    assert len(list(read(stored(tmp_path, "npy", np.zeros((2**10, 2**9)))))) == 2

@@ -1,11 +1,13 @@
 import gzip
+import tracemalloc
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 
-from ukpjax._readers.columns import feature_columns, find_column
-from ukpjax._readers.tables import Dialect, Table
+from ukpjax._readers.columns import feature_columns, find_columns
+from ukpjax._readers.tables import Table
 
 VALUES = [[0.5, 1200.25, -3], [1.5, 7.0, 4], [2.25, 8.5, 4]]
 BODY = "0.5,1200.25,-3\n1.5,7.0,4\n2.25,8.5,4\n"
@@ -25,9 +27,9 @@ def read(tmp_path):
         (tmp_path / name).write_bytes(text.encode() if isinstance(text, str) else text)
         with warnings.catch_warnings(record=True) as notes:
             warnings.simplefilter("always")
-            table = Table(tmp_path / name, Dialect(**dialect))
+            table = Table(tmp_path / name, **dialect)
             columns = feature_columns(table)
-            values = table.read(columns).tolist()
+            values = table.read(columns).to_numpy().tolist()
         return [table.names[i] for i in columns], values, " ".join(str(n.message) for n in notes)
 
     return read
@@ -42,6 +44,8 @@ def read(tmp_path):
         GERMAN.replace("1200", "1\u202f200"),
         CLEAN.replace("1200.25", '"1,200.25"'),
         CLEAN.replace("-3", "−3e0"),
+        CLEAN.replace("1200", "１２００"),
+        '"a" "b" "c"\n"0.5" "1,200.25" "-3"\n"1.5" "7" "4"\n"2.25" "8.5" "4"',
         'a,b,c\n"0,5","1200,25",-3\n"1,5",7,4\n"2,25","8,5",4',
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
@@ -101,6 +105,7 @@ def test_numbers_as_names(read):
     floats = BODY.replace("4\n", "4.0\n")
     assert read("0,1,2\n" + floats)[:2] == (["0", "1", "2"], VALUES)
     assert read(",0,1,2\n" + prefixed([0, 1, 2], BODY))[:2] == (["0", "1", "2"], VALUES)
+    assert read("Title\n,0\n0,2\n1,5\n")[:2] == (["0"], [[2], [5]])
     assert read("0,1,target\n" + BODY)[:2] == (["0", "1", "target"], VALUES)
     assert read("a,2020,Na\n" + BODY, header_line=1)[:2] == (["a", "2020", "Na"], VALUES)
     assert read("0,1,2\n" + floats, header_line=0)[1] == [[0, 1, 2], *VALUES]
@@ -131,9 +136,11 @@ def test_row_numbers_are_left_out_under_any_name_and_other_unique_integers_noted
         (CLEAN.replace("1.5", "# 1.5"), "line 3, column 'a'"),
         (CLEAN + CLEAN + BODY, "line 5, column 'a'"),
         (CLEAN.replace("7.0,", ""), "line 3 has 2 cells"),
+        (CLEAN.replace("1.5,7.0,4", "1.5;7.0;4"), "line 3 has 1 cells"),
+        ('a,b\n"two\nlines",1\nc,2\nd,\n', "line 5, column 'b'"),
         (CLEAN.replace("1200", "1,200"), "line 2 has 4 cells"),
         (CLEAN.replace(".", ","), "header on line 1 has 3 cells"),
-        (BODY.replace("0.5", "o.5"), "line 1 holds both numbers and the text 'o.5'"),
+        (BODY.replace("0.5", "o.5"), r"line 1, \['o.5'.* could be the header or data"),
         ("2019,2020,2021\n" + BODY.replace("4\n", "4.5\n"), "--header-line 1 or --no-header"),
         ("0,1,2\n" + BODY, "--header-line 1 or --no-header"),
         ("x\n1,5\n2,25\n", "one column with decimal commas"),
@@ -167,7 +174,7 @@ def test_rows_below_the_sample_are_held_to_the_same_rules(read):
 
 
 def test_floats_survive_exactly_over_several_batches(read, monkeypatch):
-    monkeypatch.setattr("ukpjax._readers.tables._BATCH_CELLS", 64)
+    monkeypatch.setattr("ukpjax._readers.tables._BATCH_CHARACTERS", 2000)
     rng = np.random.default_rng(0)
     values = (rng.normal(size=(400, 4)) * 10.0 ** rng.integers(-30, 30, size=(400, 4))).tolist()
     text = "".join(";".join(map(repr, row)) + "\n" for row in values)
@@ -179,13 +186,75 @@ def test_floats_survive_exactly_over_several_batches(read, monkeypatch):
 
 def test_columns_are_found_by_name(tmp_path):
     (tmp_path / "t.csv").write_text('Cafe\u0301,"net\nmass",x,x\n1.5,2,3,4\n', encoding="utf-8")
-    table = Table(tmp_path / "t.csv", Dialect())
-    assert [find_column(table, name) for name in ("café", "net mass")] == [0, 1]
+    table = Table(tmp_path / "t.csv")
+    assert find_columns(table, ["café", "net mass"]) == [0, 1]
     with pytest.raises(ValueError, match="2 columns are named 'x'"):
-        find_column(table, "x")
+        find_columns(table, ["x"])
     with pytest.raises(ValueError, match=r"closest names are \['net mass'"):
-        find_column(table, "mass")
+        find_columns(table, ["mass"])
 
 
 def test_a_category_named_like_a_summary_is_data(read):
     assert read(prefixed(["pooling", "mean", "max", "mean"]))[1] == VALUES
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "used"),
+    [
+        *[(name, 1995, True) for name in ("year", "Jahr", "model_year")],
+        *[(name, 1, True) for name in ("t", "x", "Age", "time (s)", "days")],
+        *[(name, 1, False) for name in ("no", "sample", "stage", "day_id")],
+        ("id", 1995, False),
+    ],
+)
+def test_a_quantity_that_counts_up_is_no_id(read, name, start, used):
+    names, _, notes = read(f"{name},v\n" + "".join(f"{start + i},0.5\n" for i in range(8)))
+    assert names == ([name, "v"] if used else ["v"])
+    assert f"{'used' if used else 'left out'} column {name!r}" in notes
+
+
+def test_a_frame_has_numbers_and_text(tmp_path):
+    (tmp_path / "t.csv").write_text(prefixed(["who", "ann", "007", "bo"]))
+    frame = Table(tmp_path / "t.csv").read([3, 0, 1])
+    expected = {"c": [-3.0, 4.0, 4.0], "who": ["ann", "007", "bo"], "a": [0.5, 1.5, 2.25]}
+    pd.testing.assert_frame_equal(frame, pd.DataFrame(expected))
+
+
+@pytest.mark.parametrize("suffix", ["csv", "csv.gz"])
+def test_a_pass_holds_a_fraction_of_the_table(tmp_path, monkeypatch, suffix):
+    monkeypatch.setattr("ukpjax._readers.tables._BATCH_CHARACTERS", 2**14)
+    frame, path = pd.DataFrame(np.full((2**13, 16), 0.5)).add_prefix("c"), tmp_path / f"t.{suffix}"
+    frame.to_csv(path, index=False)
+    table = Table(path)
+    tracemalloc.start()
+    total = sum(values.sum() for values, _, _ in table.scan(list(table.names)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert total == frame.size / 2
+    assert peak < 8 * frame.size / 2
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("1," * 2**15, "line 1: longer than the limit"),
+        (CLEAN + "1" * 2**15, "line 5: longer than the limit"),
+        (CLEAN + '"a\n",' * 2**14, "line 5: longer than the limit"),
+        (CLEAN + '"' + BODY * 2**10, "line 5: .* quote not closed"),
+        (CLEAN + BODY * 2**16, "expands past the limit"),
+    ],
+    ids=["first line", "later line", "many lines in a row", "open quote", "many rows"],
+)
+def test_text_past_a_limit_is_refused(read, monkeypatch, text, message):
+    monkeypatch.setattr("ukpjax._readers.tables._ROW_CHARACTERS", 2**14)
+    monkeypatch.setattr("ukpjax._readers._EXPANDED_BYTES", 2**20)
+    with pytest.raises(ValueError, match=rf"t\.csv\.gz: .*{message}"):
+        read(gzip.compress(text.encode()), "t.csv.gz")
+
+
+def test_a_wide_table_is_read_and_searched_by_name(tmp_path):
+    values = np.random.default_rng(0).normal(size=(3, 10_000))
+    pd.DataFrame(values).add_prefix("c").to_csv(tmp_path / "t.csv", index=False)
+    table = Table(tmp_path / "t.csv")
+    columns = find_columns(table, [f"C{i}" for i in reversed(range(10_000))])
+    np.testing.assert_array_equal(table.read(columns), values[:, ::-1])

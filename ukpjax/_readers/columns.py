@@ -1,69 +1,65 @@
 """Which of a table's columns are meant, and which are features."""
 
 import difflib
-import itertools
 import re
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable
 
-from ukpjax._readers.cells import is_amount, is_number, is_text, number
+import numpy as np
+
+from ukpjax._readers.layout import holds_text, number, tidy
 from ukpjax._readers.tables import Table
 
-_ID_NAME = re.compile(r"(?i:(.*[\W_])?id([\W_].*)?|index|idx|unnamed: \d+)|.*[a-z]I[dD]")
+_ID = re.compile(r"(?i:(.*[\W_])?id([\W_].*)?|(__)?index(_level.*)?|idx|unnamed: \d+)|.*[a-z]I[dD]")
+_QUANTITY = re.compile(r"(?i)[txyz]|(.*[\W_])?(time|year|month|week|day|hour|age|step)s?([\W_].*)?")
+_AMOUNT = re.compile(r"[-−(]?[$€£¥] ?[-−\d.,' ]+\)?|[-+−(\d.,'\s]+([%$€£¥)]|\s[^\W\d]{1,4}|°\w?)")
 
 
-def find_column(table: Table, name: str) -> int:
-    """The position of the column with this name, or failing that, this name in another case."""
-    name = " ".join(unicodedata.normalize("NFC", name).split())
-    found = [i for i, other in table.names.items() if other == name]
-    found = found or [i for i, other in table.names.items() if other.casefold() == name.casefold()]
-    if len(found) == 1:
+def find_columns(table: Table, names: Iterable[str]) -> list[int]:
+    """The place of the column with each name, or failing that, with the name in another case."""
+    places: dict[str, list[int]] = {}
+    for i, name in table.names.items():
+        places.setdefault(name.casefold(), []).append(i)
+
+    def find(name: str) -> int:
+        alike = places.get(name.casefold(), [])
+        if len(found := [i for i in alike if table.names[i] == name] or alike) > 1:
+            raise ValueError(f"{table.path}: {len(found)} columns are named {name!r}. Rename them.")
+        if not found:
+            near = difflib.get_close_matches(name, table.names.values(), n=8, cutoff=0)
+            lacks = "no column" if table.has_header else "no header, so no column"
+            raise ValueError(f"{table.path} has {lacks} {name!r}. The closest names are {near}.")
         return found[0]
-    if found:
-        raise ValueError(f"{table.path}: {len(found)} columns are named {name!r}. Rename them.")
-    if not table.has_header:
-        raise ValueError(
-            f"{table.path} has no header, so no column {name!r}: its columns are named 1 to "
-            f"{len(table.names)}."
-        )
-    near = difflib.get_close_matches(name, table.names.values(), n=8, cutoff=0)
-    raise ValueError(f"{table.path} has no column {name!r}. The closest names are {near}.")
+
+    return [find(tidy(name)) for name in names]
 
 
-def feature_columns(table: Table, *, exclude: Sequence[int] = ()) -> list[int]:
-    """The columns that hold measurements. Each id or text column is left out with a note."""
-    features = []
-    for column, name in table.names.items():
-        if column in exclude:
-            continue
-        cells = [row.at([column])[0] for row in table.head]
-        integers = _integers(cells, table.decimal)
-        label = repr(name) if name else f"{column + 1} (unnamed)"
-        if sum(map(is_amount, cells)) > len(cells) / 2:
-            raise ValueError(
-                f"{table.path}: column {label} holds numbers with units, such as "
-                f"{next(filter(is_amount, cells))!r}. Remove the units, or --drop the column."
-            )
-        if sum(map(is_text, cells[:50])) > sum(map(is_number, cells[:50])):
-            table.note(f"left out column {label}, which holds text.")
-        elif (not name and column == min(table.names)) or _is_id(name, integers):
-            table.note(f"left out column {label}, which looks like an id. --features can name it.")
+def feature_columns(table: Table, *, exclude: Iterable[int] = ()) -> list[int]:
+    """The columns that hold measurements. Each other one is left out with a note that says why."""
+    features, first = [], min(table.names)
+    for i in sorted({*range(first, table.head.shape[1])} - {*exclude}):
+        name, cells = table.names.get(i, ""), table.head[:, i]
+        label = f"column {name!r}" if name else f"column {i + 1} (unnamed)"
+        values = np.sort([number(cell, table.decimal) for cell in cells if cell])
+        whole, steps = (values == values.round()).all(), {*np.diff(values)}
+        years = 1700 <= values.min(initial=np.inf) <= values.max(initial=0) <= 2200
+        counts = whole and len(values) >= 5 and steps == {1}
+        if i not in table.names:
+            table.note(f"left out column {i + 1} of the file, which is empty.")
+        elif holds_text(cells):
+            if len(amounts := [*filter(_AMOUNT.fullmatch, cells)]) > len(cells) / 2:
+                fault = f"holds numbers with units, such as {amounts[0]!r}"
+                raise ValueError(f"{table.path}: {label} {fault}. Remove them, or --drop it.")
+            table.note(f"left out {label}, which holds text.")
+        elif (
+            (i == first and not name)
+            or (whole and _ID.fullmatch(name))
+            or (counts and not years and not _QUANTITY.fullmatch(name))
+        ):
+            table.note(f"left out {label}, which looks like an id. --features can name it.")
         else:
-            features.append(column)
-            if len(set(integers)) == len(cells) >= 20:
-                table.note(f"used column {label}, whose integers never repeat. --drop it if an id.")
+            features.append(i)
+            if counts or (whole and len(values) >= 10 and 0 not in steps):
+                table.note(f"used {label}, whose integers never repeat. --drop it if an id.")
     if not features:
         raise ValueError(f"{table.path}: no feature column is left. Name some with --features.")
     return features
-
-
-def _integers(cells: list[str], decimal: str | None) -> list[float]:
-    """The cells' values in rising order, if all that are filled are integers, however spelled."""
-    values = sorted(number(cell, decimal) for cell in cells if cell)
-    return values if all(value.is_integer() for value in values) else []
-
-
-def _is_id(name: str, integers: list[float]) -> bool:
-    """Integers under a name such as `user_id`, or that number the rows in some order."""
-    steps = {b - a for a, b in itertools.pairwise(integers)}
-    return bool(integers and _ID_NAME.fullmatch(name)) or (len(integers) >= 5 and steps == {1})

@@ -1,161 +1,121 @@
-"""Where a table's cells, header and data are, judged from its first lines."""
+"""What a table's first rows show of its delimiter, its numbers and its header."""
 
-import collections
-import csv
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
+import re
+import statistics
+import unicodedata
+from typing import IO
 
-from ukpjax._readers.cells import is_number, is_text, is_whole
+import numpy as np
 
+Row = tuple[int, list[str]]  # the line, counted from 1, and the cells
 
-class Row(NamedTuple):
-    line: int  # counted from 1, as an editor does
-    cells: list[str]
-
-    @property
-    def filled(self) -> list[str]:
-        return [cell for cell in self.cells if cell]
-
-    def at(self, columns: Iterable[int]) -> list[str]:
-        """The cells in these columns, empty past the end of the row."""
-        return [self.cells[i] if i < len(self.cells) else "" for i in columns]
+_FORM = r"[-+−]?(?=[D]?\d)(\d*|[1-9]\d?\d?([T'’ \xa0\u202f]\d{3})+)([D]\d*)?([eE][-+−]?\d+)?"
+_MARKS = {".": ",", ",": ".", None: ""}  # a decimal mark D, and what then separates thousands, T
+_NUMBER = {d: re.compile(_FORM.replace("D", d or ".").replace("T", t)) for d, t in _MARKS.items()}
+_MISSING = re.compile(r"(?i)|n/?a|n\.a\.|#n/a|-?nan|null|none|[?–.]|--?")
+_BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
-def split(lines: Iterable[str], delimiter: str) -> Iterator[Row]:
-    """The rows that hold anything. A space as `delimiter` stands for any run of spaces."""
-    reader = csv.reader(_uncommented(lines), delimiter=delimiter, skipinitialspace=True)
-    line = 1
-    try:
-        for cells in reader:
-            if any(cells := [cell.strip() for cell in cells]):
-                yield Row(line, cells)
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"line {line}: {error}. Look for a quote that is not closed.") from error
+def kind(cell: str) -> str:
+    if _NUMBER["."].fullmatch(cell) or _NUMBER[","].fullmatch(cell) or cell.lower() in _BOOLEANS:
+        return "number"
+    return "missing" if _MISSING.fullmatch(cell) else "text"
 
 
-def _uncommented(lines: Iterable[str]) -> Iterator[str]:
-    """Drop the "# " from words at the top of the file, where NumPy writes a header."""
-    top = True
-    for line in lines:
-        top = top and line.startswith("#")
-        yield line[2:] if top and line[1:2] == " " and line[2:3].isalpha() else line
+def holds_text(cells: np.ndarray) -> bool:
+    kinds = [*map(kind, cells[:50])]
+    return kinds.count("text") > kinds.count("number")
 
 
-def find_delimiter(lines: Sequence[str]) -> str:
+def number(cell: str, mark: str | None) -> float:
+    """The cell's value, or NaN. With no decimal `mark`, a point is one and a comma is refused."""
+    if not _NUMBER[mark].fullmatch(cell):
+        return _BOOLEANS.get(cell.lower(), np.nan)
+    return float(re.sub(rf"[^-\deE{mark or '.'}]", "", cell.replace("−", "-")).replace(",", "."))
+
+
+def find_delimiter(file: IO[str]) -> str:
     """The delimiter that yields the most numbers; on a tie the rarer, as 1,5;2,5 needs."""
+    top = filter(str.strip, (file.readline(2**16).strip(" \n") for _ in range(300)))
+    lines = [re.sub('"[^"]*"', "0", line) for line in top][-20:]
 
-    def numbers(delimiter: str) -> int:
-        rows = [row for line in lines[-20:] for row in split([line], delimiter)]
-        divided = [row for row in rows if len(row.cells) > 1]
-        if 2 * len(divided) < len(rows):
-            return 0
-        return sum(is_number(cell) for row in divided for cell in row.cells) + len(divided)
+    def score(delimiter: str) -> int:
+        rows = [line.split(delimiter) for line in lines if delimiter in line]
+        found = sum(kind(cell.strip()) == "number" for row in rows for cell in row)
+        return found + len(rows) if 2 * len(rows) >= len(lines) else 0
 
-    scores = {delimiter: numbers(delimiter) for delimiter in "\t;|,"}
-    if any(scores.values()):
-        return max(scores, key=scores.__getitem__)
-    return " " if numbers(" ") else ","
+    return next(filter(score, [max("\t;|,", key=score), " "]), ",")
 
 
-def typical_width(rows: Sequence[Row]) -> int:
-    """The commonest number of cells, and of those the largest."""
-    counts = collections.Counter(len(row.cells) for row in rows[len(rows) // 2 :])
-    return max(counts, key=lambda width: (counts[width], width))
+def find_decimal(rows: list[Row], delimiter: str | None) -> str | None:
+    """None if no number shows it. 1.234 is in doubt only beside semicolons, which go with 1,5."""
+    seen: dict[str, str] = {}
+    for line, cell in ((line, cell) for line, cells in rows for cell in cells):
+        marks = "".join(mark for mark in ".," if _NUMBER[mark].fullmatch(cell))
+        if marks and ("," in cell or ("." in cell and (marks == "." or delimiter == ";"))):
+            seen.setdefault(marks, f"{cell!r} on line {line}")
+    if "." in seen and "," in seen:
+        raise ValueError(f"{seen['.']} has a decimal point but {seen[',']} a comma. Use --decimal.")
+    if list(seen) == [".,"]:
+        raise ValueError(f"{seen['.,']} could hold decimals or thousands. Use --decimal . or ,")
+    return next((mark for mark in ".," if mark in seen), None)
 
 
-def find_header(rows: Sequence[Row]) -> tuple[Row | None, int]:
-    """The header, if there is one, and the index of the first data row. Titles lie above both."""
-    width = typical_width(rows)
-    lower = rows[len(rows) // 2 :][:20]
-    columns = zip(*(row.at(range(width)) for row in lower), strict=True)
-    numeric = [
-        i
-        for i, cells in enumerate(columns)
-        if sum(map(is_number, cells)) >= max(1, sum(map(is_text, cells)))
-    ]
-    if not numeric and len(rows) == 1:
-        raise ValueError("there is one line, with no plain number in it, so no data rows.")
-    if not numeric:
+def grid(rows: list[Row], width: int = 0) -> np.ndarray:
+    """The cells, cut or padded to `width`, or to the commonest width in the lower half."""
+    width = width or max(statistics.multimode(len(cells) for _, cells in rows[len(rows) // 2 :]))
+    return np.array([(cells + [""] * width)[:width] for _, cells in rows], object)
+
+
+def find_header(rows: list[Row]) -> tuple[int, bool]:
+    """The row where the table starts, below any titles, and whether that row is a header."""
+    cells, lower = grid(rows), slice(len(rows) // 2, len(rows) // 2 + 20)
+    kinds = np.vectorize(kind)(cells[: lower.stop])
+    numeric = (kinds[lower] == "number").sum(0) >= (kinds[lower] == "text").sum(0).clip(1)
+    if not numeric.any():
+        fault = "no column holds plain numbers" if rows[1:] else "there are no data rows"
+        raise ValueError(f"{fault}. If {rows[-1][1][:3]} is cut wrongly, pass --delimiter.")
+    numbers, words = ((kinds[:, numeric] == name).sum(1) for name in ("number", "text"))
+    widths, filled = np.array([len(row) for _, row in rows]), (cells != "")[:, cells[lower].any(0)]
+    data = (numbers > 0) & (words == 0) & (widths[: lower.stop] > numeric.nonzero()[0][-1])
+    early = range(np.argmax([*data, True]))
+    above = [i for i in early if words[i] and (filled[i].mean() > 0.5 or filled[i, 1:].all())]
+    fullness = {i: (widths[i] == len(numeric), filled[i].sum()) for i in above}
+    top = max(above, key=fullness.__getitem__, default=int(np.argmax(numbers > 0)))
+    line, whole = rows[top][0], [int(cell) for cell in cells[top, numeric] if cell.isdecimal()]
+    counts = whole == list(range(numbers[top]))  # 0, 1, 2... as pandas names columns
+    if rivals := [i for i in above if i > top and fullness[i] == fullness[top] and not numbers[i]]:
+        raise ValueError(f"lines {line} and {rows[rivals[0]][0]} both look like the --header-line.")
+    if above and (len(whole) == numbers[top] < words[top] or (counts and len(whole) > 1)):
+        return top, True
+    # A first row of integers is a header on three signs, and in doubt on two, as years show.
+    below = cells[top + 1 :, numeric & (cells[top] != "")].T
+    even = len(whole) == len(below) and len({*np.diff(whole)}) < 2 and whole == sorted({*whole})
+    fractions = not any(all(cell.lstrip("+-").isdecimal() for cell in column) for column in below)
+    corner = counts and not cells[top, 0] and all(cells[top + 1 :, 0])
+    signs = 3 if corner else even * (counts + fractions + (len(whole) > 2))
+    if above or signs == 2:
         raise ValueError(
-            f"no column holds plain numbers (line {rows[-1].line} begins {rows[-1].cells[:3]}). "
-            "If the cells are split wrongly, pass --delimiter."
+            f"line {line}, {cells[top, numeric][:3].tolist()}, could be the header or data. Pass "
+            f"--header-line {line} or --no-header."
         )
-
-    def has_number(row: Row) -> bool:
-        return any(map(is_number, row.at(numeric)))
-
-    def is_data(row: Row) -> bool:
-        return (
-            len(row.cells) > numeric[-1]
-            and has_number(row)
-            and not any(map(is_text, row.at(numeric)))
-        )
-
-    def fullness(row: Row) -> tuple[bool, int]:
-        return len(row.cells) == width, len(row.filled)
-
-    start = next((i for i, row in enumerate(rows) if is_data(row)), len(rows))
-    used = sorted({i for row in lower for i, cell in enumerate(row.cells) if cell})
-    candidates = [
-        row
-        for row in rows[:start]
-        if any(map(is_text, row.at(numeric)))
-        and (2 * len(row.filled) > len(used) or all(row.at(used[1:])))
-    ]
-    if not candidates:
-        start = next(i for i, row in enumerate(rows) if has_number(row))
-        if _names_are_numbers(rows[start], rows[start + 1 :], numeric):
-            return rows[start], start + 1
-        if width == 2 and start and len(rows[start - 1].cells) == 1:
-            raise ValueError(
-                f"line {rows[start - 1].line} has one cell and the rows have two. If this is one "
-                "column with decimal commas, pass --delimiter ';'. Otherwise delete that line."
-            )
-        return None, start
-
-    header = max(candidates, key=fullness)
-    names = header.at(numeric)
-    numbers = [name for name in names if is_number(name)]
-    mostly_text = 2 * len(numbers) < len(names) and all(map(is_whole, numbers))
-    if not (mostly_text or (len(numbers) > 1 and _counts_from_zero(numbers))):
-        text = next(filter(is_text, names))
-        raise _unsure(header, f"holds both numbers and the text {text!r}")
-    rivals = [row for row in candidates if fullness(row) == fullness(header) and row != header]
-    if rivals and not any(map(has_number, rivals)):
-        raise ValueError(
-            f"lines {header.line} and {rivals[0].line} both look like the header. Delete one, or "
-            "choose with --header-line."
-        )
-    return header, rows.index(header) + 1
+    if signs < 3 and len(numeric) == 2 and top and widths[top - 1] == 1:
+        raise ValueError("this may be one column with decimal commas. If so, pass --delimiter ';'.")
+    return top, signs == 3
 
 
-def _names_are_numbers(row: Row, below: Sequence[Row], numeric: list[int]) -> bool:
-    """Whether an all-numeric first row is a header, such as the 0, 1, 2... that pandas writes."""
-    corner = not row.cells[0] and all(other.cells[0] for other in below)
-    columns = [i for i in numeric if i or not corner]
-    names = row.at(columns)
-    if not below or not names or not all(map(is_whole, names)):
-        return False
-    fractional = [not all(is_whole(other.at([i])[0]) for other in below) for i in columns]
-    steps = {int(b) - int(a) for a, b in itertools.pairwise(names)}
-    if _counts_from_zero(names):
-        if corner or (len(names) >= 3 and all(fractional)):
-            return True
-        if len(names) >= 3 or all(fractional):
-            raise _unsure(row, "counts from 0")
-    elif len(names) >= 3 and all(fractional) and len(steps) == 1 and min(steps) > 0:
-        raise _unsure(row, "rises in even steps")  # years, wavelengths
-    return False
+def find_names(header: Row | None, head: np.ndarray) -> dict[int, str]:
+    """Names by place in the file, without the empty columns. With no header: 1, 2, and so on."""
+    used = {i: str(n) for n, i in enumerate(np.flatnonzero(head.any(0)).tolist(), 1)}
+    if header is None:
+        return used
+    names, first = list(map(tidy, header[1])), head[:, 0].tolist()
+    labels = {*map(kind, first)} == {"text"} or first == [str(i + 1) for i in range(len(first))]
+    names = [""] * (labels and len(names) == max(used)) + names  # R leaves row names unnamed
+    if len(names) <= max(used):
+        raise ValueError(f"the header on line {header[0]} has {len(names)} cells, too few.")
+    return {i: name for i, name in enumerate(names) if name or i in used}
 
 
-def _counts_from_zero(names: list[str]) -> bool:
-    return names == [str(i) for i in range(len(names))]
-
-
-def _unsure(row: Row, reason: str) -> ValueError:
-    return ValueError(
-        f"line {row.line} {reason}, so it could be the header or data. Pass --header-line "
-        f"{row.line} or --no-header."
-    )
+def tidy(name: str) -> str:
+    return " ".join(unicodedata.normalize("NFC", name).split())

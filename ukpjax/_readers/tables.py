@@ -1,180 +1,194 @@
-"""Delimited text, read in batches."""
+"""Delimited text, workbooks and Parquet files, read a batch of rows at a time."""
 
 import collections
-import contextlib
+import csv
 import dataclasses
 import gzip
-import itertools
+import io
 import re
-import unicodedata
 import warnings
-import zlib
+import zipfile
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
-from ukpjax._readers.cells import decimal_mark, is_missing, is_text, number
-from ukpjax._readers.layout import Row, find_delimiter, find_header, split, typical_width
+from ukpjax._readers import check_expansion, layout, named
+from ukpjax._readers.layout import Row, kind
 
-_HEAD_ROWS = 300
-_BATCH_CELLS = 2**18
-_SUMMARY = re.compile(r"(grand |sub)?totals?|sum|mean|average", re.IGNORECASE)
+_BATCH_CHARACTERS, _ROW_CHARACTERS = 2**21, 2**24
+_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?")
 
 
-@dataclasses.dataclass(frozen=True)
-class Dialect:
-    """What the user has said about a table. None is left for the file to show."""
+@dataclasses.dataclass
+class Table:
+    """A file and its layout, where None is left for its first rows, `head`, to show."""
 
+    path: Path
     delimiter: str | None = None
     decimal: str | None = None
     header_line: int | None = None  # 0: there is no header
     encoding: str = "utf-8-sig"
+    sheet: str | None = None
 
-
-class Table:
-    """A CSV or TSV file. Opening it reads only its first rows, `head`, to learn the layout.
-
-    Attributes:
-        names: Each column's name by its position in the file, without the empty columns. With no
-            header, the names are "1", "2", and so on.
-        decimal: The decimal mark, or None if no number in `head` shows it.
-    """
-
-    def __init__(self, path: Path, dialect: Dialect) -> None:
-        self.path, self._encoding = path, dialect.encoding
-        with self._lines() as lines:
-            sample = list(itertools.islice(filter(str.strip, lines), _HEAD_ROWS))
-            self._delimiter = dialect.delimiter or find_delimiter(sample)
-        with self._lines() as lines:
-            top = itertools.dropwhile(
-                lambda row: row.line < (dialect.header_line or 0), split(lines, self._delimiter)
-            )
-            rows = list(itertools.islice(top, _HEAD_ROWS))
-            header, start = _header(rows, dialect.header_line)
-            self.has_header = header is not None
-            self.head = [row for row in rows[start:] if not _is_remark(row)] or rows[start:]
-            self.names = _names(header, self.head)
-            cells = ((row.line, cell) for row in self.head for cell in row.cells)
-            self.decimal = dialect.decimal or decimal_mark(cells, self._delimiter)
-        self._first_line = rows[start].line
-        for column in sorted(set(range(min(self.names), max(self.names))) - set(self.names)):
-            self.note(f"left out column {column + 1} of the file, which is empty.")
-        for title in rows[: start - self.has_header]:
-            self.note(f"skipped line {title.line}, above the table: {title.filled[0][:40]!r}.")
+    def __post_init__(self) -> None:
+        line = 1 if self.path.suffix.lower() == ".parquet" else self.header_line
+        with named(self.path):
+            rows = _batch(islice(self._rows(line or 0), 300))
+            top, header = layout.find_header(rows) if rows and line is None else (0, bool(line))
+            if len(rows) <= top + header or (line and rows[0][0] != line):
+                raise ValueError(f"there are no data rows, or no header on line {line or 1}.")
+            body = [row for row in rows[top + header :] if not _is_remark(row[1])] or rows[-1:]
+            self.names = layout.find_names(rows[top] if header else None, layout.grid(body))
+            self.decimal = self.decimal or layout.find_decimal(body, self.delimiter)
+            if self.path.suffix.lower() == ".gz":
+                with gzip.open(self.path) as file:
+                    while file.read(2**22):
+                        check_expansion(self.path, file.tell())
+        self._start, self._width = rows[top][0] + header, max(self.names) + 1
+        self.head, self.has_header = layout.grid(body, self._width), header
+        for line, cells in rows[:top]:
+            self.note(f"skipped line {line}, above the table: {max(cells)[:40]!r}.")
 
     def note(self, message: str) -> None:
-        """Tell the user of a choice that was made for them."""
         warnings.warn(f"{self.path}: {message}", stacklevel=2)
 
-    def rows(self) -> Iterator[Row]:
-        """The data rows, each checked to fill the table's columns and no others."""
+    def scan(self, columns: list[int], *, strict: bool = True) -> Iterator[tuple[Any, Any, Any]]:
+        """Batches of: these columns in float64, all cells, and what is wrong with faulty rows."""
+        rows, width, empty = self._data(), self._width, {*range(self._width)} - {*self.names}
+        while batch := _batch(rows):
+            cells, faults = layout.grid(batch, width), {}
+            values = _numbers(used := cells[:, columns], self.decimal)
+            for i in np.flatnonzero(~np.isfinite(values).all(1)).tolist():
+                bad = np.flatnonzero(~np.isfinite(values[i]))[:3]
+                found = (f"column {self.names[columns[j]]!r}: {_fault(used[i, j])}" for j in bad)
+                faults[i] = "; ".join(f"line {batch[i][0]}, {fault}" for fault in found)
+            for i, (line, row) in enumerate(batch):
+                if len(row) < width or any(row[width:]) or any(row[j] for j in empty):
+                    faults[i] = f"line {line} has {len(row)} cells, not {len(self.names)}"
+            if strict and (listed := "".join(f"\n  {faults[i]}" for i in sorted(faults)[:8])):
+                raise ValueError(f"{self.path}: mend or delete rows, or --drop columns.{listed}")
+            yield values, cells, faults
+
+    def read(self, columns: list[int]) -> Any:
+        """A pandas frame of these columns, each in float64 or, if it mostly holds words, text."""
+        import pandas as pd
+
+        words = [j for j in columns if layout.holds_text(self.head[:, j])]
+        rest = sorted({*columns} - {*words})
+        parts = [(values, cells[:, words]) for values, cells, _ in self.scan(rest)]
+        frame = pd.concat([pd.DataFrame(np.vstack(p)) for p in zip(*parts, strict=True)], axis=1)
+        return frame.set_axis(rest + words, axis=1)[columns].rename(columns=self.names)
+
+    def _data(self) -> Iterator[Row]:
+        last, label, labels = self._start - 1, "", collections.Counter[str]()
         remarks: list[Row] = []  # a footer, unless more data follows
-        with self._lines() as lines:
-            last, labels = None, collections.Counter[str]()
-            for row in split(lines, self._delimiter):
-                if row.line < self._first_line:
+        with named(self.path):
+            for line, cells in self._rows(self._start):
+                apart = len(self.names) > 1 and (len(cells) == 1 or line > last + 1)
+                if apart and len(remarks) < 1000 and _is_remark(cells):
+                    remarks.append((line, cells))
                     continue
-                apart = last is not None and (len(row.cells) == 1 or row.line > last.line + 1)
-                if apart and len(self.names) > 1 and _is_remark(row):
-                    remarks.append(row)
-                    continue
-                if last and len(self.names) == 1 and row.line > last.line + 1:
+                if len(self.names) == 1 and line > last + 1 >= self._start + 1:
                     self.note("skipped empty lines, which in one column may be missing values.")
-                for last in (*remarks, row):
-                    if _SUMMARY.fullmatch(label := last.filled[0].rstrip(":")):
-                        labels[label] += 1
-                    yield self._checked(last)
-                remarks.clear()
-            if last and labels[label] == 1:  # A label that other rows share is a category.
-                raise ValueError(f"line {last.line} is a summary ({label!r}), not data. Delete it.")
-        for row in remarks:
-            self.note(f"skipped line {row.line}, below the table: {row.filled[0][:40]!r}.")
+                if _SUMMARY.fullmatch(label := next(filter(None, cells), "")):
+                    labels[label] += 1
+                yield from (*remarks, (line, cells))
+                last, remarks = line, []
+            if labels[label] == 1:  # A label that other rows share is a category.
+                raise ValueError(f"line {last} is a summary ({label!r}), not data. Delete it.")
+        for line, cells in remarks:
+            self.note(f"skipped line {line}, below the table: {cells[0][:40]!r}.")
 
-    def batches(self, columns: Sequence[int]) -> Iterator[np.ndarray]:
-        """These columns' values in float64, a batch of rows at a time."""
-        rows = self.rows()
-        while batch := list(itertools.islice(rows, 1 + _BATCH_CELLS // len(self.names))):
-            values = np.array([self._values(row.at(columns)) for row in batch])
-            if not np.isfinite(values).all():
-                bad = np.argwhere(~np.isfinite(values))
-                listed = "".join(f"\n  {self._fault(batch[i], columns[j])}" for i, j in bad[:8])
-                raise ValueError(
-                    f"{self.path}: cells without a usable number. Fill them, delete their rows, or "
-                    f"leave their columns out.{listed}" + ("\n  and more" if len(bad) > 8 else "")
-                )
-            yield values
+    def _rows(self, first: int) -> Iterator[Row]:
+        """The rows that hold anything, from line `first` on."""
+        suffix = self.path.suffix.lower()
+        reader = {".xlsx": self._workbook, ".parquet": self._parquet}.get(suffix)
+        rows = enumerate((map(self._text, row) for row in reader()), 1) if reader else self._csv()
+        for line, row in rows:
+            if (any(cells := [*map(str.strip, row)]) or suffix == ".parquet") and line >= first:
+                yield line, cells
 
-    def read(self, columns: Sequence[int]) -> np.ndarray:
-        """These columns' values, of shape (rows, len(columns))."""
-        return np.concatenate(list(self.batches(columns)))
+    def _text(self, value: object) -> str:
+        mark = self.decimal if isinstance(value, float | Decimal) else None
+        return "" if value is None else str(value).replace(".", mark or ".")
 
-    def _values(self, cells: list[str]) -> list[float]:
-        if self.decimal != "," and "_" not in "".join(cells):  # Python reads 1_0 as 10
-            with contextlib.suppress(ValueError):
-                return list(map(float, cells))
-        return [number(cell, self.decimal) for cell in cells]
+    def _csv(self) -> Iterator[tuple[int, Any]]:
+        """`csv` cuts the rows, since pandas pads a short one and so hides that its cells moved."""
+        line, size, opener = 1, 0, gzip.open if self.path.suffix.lower() == ".gz" else open
 
-    def _fault(self, row: Row, column: int) -> str:
-        cell = row.cells[column]
-        fault = "is missing" if is_missing(cell) else "is not a finite number"
-        if not is_missing(cell) and not is_text(cell) and "," in cell:
-            fault = "needs --decimal"
-        return f"line {row.line}, column {self.names[column]!r}: {cell[:40]!r} {fault}"
+        def lines(top: bool = True) -> Iterator[str]:
+            nonlocal size
+            while text := file.readline(_ROW_CHARACTERS + 1):
+                if (size := size + len(text)) > _ROW_CHARACTERS:
+                    raise csv.Error(f"longer than the limit of {_ROW_CHARACTERS:,} characters")
+                top = top and text.startswith("#")  # NumPy writes a header as a comment.
+                yield text[2:] if top and re.match(r"# [^\W\d]", text) else text
 
-    def _checked(self, row: Row) -> Row:
-        width = max(self.names) + 1
-        stray = any(row.cells[i] for i in range(len(row.cells)) if i not in self.names)
-        if stray or len(row.cells) < width:
-            raise ValueError(
-                f"line {row.line} has {len(row.cells)} cells, which do not fit the table's "
-                f"{len(self.names)} columns. Look for a lost or unquoted {self._delimiter!r}."
-            )
-        return row
+        with opener(self.path, "rt", encoding=self.encoding) as file:
+            self.delimiter = self.delimiter or layout.find_delimiter(file)
+            file.seek(0)
+            reader = csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=True)
+            try:
+                for cells in reader:
+                    yield line, cells
+                    line, size = reader.line_num + 1, 0
+            except csv.Error as error:
+                raise ValueError(f"line {line}: {error}. Is a quote not closed?") from error
 
-    @contextlib.contextmanager
-    def _lines(self) -> Iterator[Iterator[str]]:
-        """The file's lines. Any complaint while they are open gets the file's name."""
-        opener = gzip.open if self.path.suffix.lower() == ".gz" else open
-        try:
-            with opener(self.path, "rt", encoding=self._encoding) as file:
-                yield file
-        except UnicodeError as error:
-            raise ValueError(
-                f"{self.path} is not {self._encoding.removesuffix('-sig')} text. Save it as CSV "
-                "UTF-8, or pass --encoding, such as cp1252 or utf-16."
-            ) from error
-        except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-            raise ValueError(f"{self.path}: {error}") from error
+    def _workbook(self) -> Iterator[Sequence[Any]]:
+        import openpyxl
 
+        with self.path.open("rb") as file:
+            check_expansion(self.path, sum(m.file_size for m in zipfile.ZipFile(file).infolist()))
+            book, width = openpyxl.load_workbook(file, read_only=True, data_only=True), 0
+            if not self.sheet and len(book.sheetnames) > 1:
+                self.note(f"read the first of the sheets {book.sheetnames}; --sheet names another.")
+            sheet = book[self.sheet] if self.sheet else book.worksheets[0]
+            sheet.reset_dimensions()  # Some programs write a wrong size, which would cut the table.
+            for row in sheet.values:
+                yield [*row, *[None] * ((width := max(width, len(row))) - len(row))]
 
-def _header(rows: list[Row], line: int | None) -> tuple[Row | None, int]:
-    if line and (not rows or rows[0].line != line):
-        raise ValueError(f"--header-line is {line}, but that line is empty.")
-    if len(rows) < 1 + bool(line):
-        raise ValueError("there are no data rows.")
-    if line is None:
-        return find_header(rows)
-    return (rows[0], 1) if line else (None, 0)
+    def _parquet(self) -> Iterator[Sequence[Any]]:
+        from pyarrow.parquet import ParquetFile
+
+        with ParquetFile(self.path, pre_buffer=False) as file:
+            parts = map(file.metadata.row_group, range(file.num_row_groups))
+            check_expansion(self.path, sum(max(p.total_byte_size, p.num_rows) for p in parts))
+            yield (names := file.schema_arrow.names)
+            for batch in file.iter_batches(1 + _BATCH_CHARACTERS // 32 // len(names)):
+                yield from zip(*(column.to_pylist() for column in batch), strict=True)
 
 
-def _names(header: Row | None, head: list[Row]) -> dict[int, str]:
-    width = typical_width(head)
-    used = sorted({i for row in head for i, cell in enumerate(row.cells[:width]) if cell})
-    if header is None:
-        return {i: str(place) for place, i in enumerate(used, 1)}
-    names = [" ".join(unicodedata.normalize("NFC", cell).split()) for cell in header.cells]
-    if len(names) == used[-1]:  # R gives the column of row names no cell in the header
-        first = [row.cells[0] for row in head]
-        if all(map(is_text, first)) or first == [str(i + 1) for i in range(len(first))]:
-            names.insert(0, "")
-    if len(names) <= used[-1]:
-        raise ValueError(
-            f"the header on line {header.line} has {len(names)} cells but the rows have {width}. "
-            "Name every column, and quote numbers that hold the delimiter."
-        )
-    return {i: name for i, name in enumerate(names) if name or i in used}
+def _batch(rows: Iterator[Row]) -> list[Row]:
+    batch, size = list[Row](), 0
+    while (size < _BATCH_CHARACTERS or len(batch) < 8) and (row := next(rows, None)):
+        batch.append(row)
+        size += 8 * len(row[1]) + sum(map(len, row[1]))
+    return batch
 
 
-def _is_remark(row: Row) -> bool:
-    return not any(row.cells[1:]) and is_text(row.cells[0])
+def _numbers(cells: np.ndarray, mark: str | None) -> np.ndarray:
+    import pandas as pd
+
+    text = "\n".join(["cells", *cells.flat, ""])
+    text = text.translate(str.maketrans(",.", ".,")) if mark == "," else text
+    options: dict[str, Any] = {"sep": "\a", "dtype": float, "skip_blank_lines": False}
+    if pd.__version__ < "3.1":  # which made this the default
+        options["float_precision"] = "round_trip"
+    try:
+        return pd.read_csv(io.StringIO(text), **options).to_numpy().reshape(cells.shape)
+    except ValueError:  # pandas would take thousands separators in any place, and 8.5 for 85.
+        return np.vectorize(layout.number, [float])(cells, mark)
+
+
+def _fault(cell: str) -> str:
+    fault = "is missing" if kind(cell) == "missing" else "is not a finite number"
+    return f"{cell[:40]!r} {'needs --decimal' if kind(cell) == 'number' and ',' in cell else fault}"
+
+
+def _is_remark(cells: list[str]) -> bool:
+    return not any(cells[1:]) and kind(cells[0]) == "text"

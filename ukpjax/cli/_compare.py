@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import itertools
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,7 @@ from ukpjax import kernels, storage
 from ukpjax._compare.fingerprints import Fingerprint, fingerprint_error
 from ukpjax._door import as_rows
 from ukpjax.cli import _files, _options
+from ukpjax.storage._writing import replacing
 
 _DETAILS = """\
 Row i of every representation must describe the same input; widths may differ.
@@ -67,22 +70,37 @@ def _between_arrays(args: argparse.Namespace) -> dict[str, Any]:
     defaults = {"kernel": kernels.Gaussian(1.0), "lam": 1e-2, "normalize": True}
     settings: dict[str, Any] = defaults | _options.probe_settings(args) | {"rank": args.rank}
     stems = _short_names(args.files)
-    names, reps, first = [], [], None
+    names, found = [], []
     for path, stem in zip(args.files, stems, strict=True):
         for array in _files.stored_in(path, args):
-            first = first or array
             names.append(stem if array.key is None else f"{stem}:{array.key}")
-            reps.append(rep := as_rows(array.load(), str(array)))
-            if len(rep) != len(reps[0]):
-                transposed = len(reps[0]) == rep.shape[1] or len(rep) == reps[0].shape[1]
-                raise ValueError(
-                    f"{first} has shape {reps[0].shape} but {array} has {rep.shape}. Each needs "
-                    "one row per input, for the same inputs."
-                    + (" Is one transposed?" if transposed else "")
-                )
+            found.append(array)
     _check_count(names)
+    reps = _loaded(found)
     distances = ukpjax.pairwise(reps, **settings, progress=args.progress)
     return _result(names, distances, settings | {"rows": len(reps[0])})
+
+
+def _loaded(found: list[_files.Stored]) -> list[Any]:
+    """No array is read until every header agrees, with the others and with the tables."""
+
+    def load(array: _files.Stored) -> Any:
+        return as_rows(np.concatenate(list(array.batches())), str(array))
+
+    _check_rows([(array, array.shape) for array in found if array.shape])
+    tables = {array: load(array) for array in found if not array.shape}
+    _check_rows([(array, array.shape or tables[array].shape) for array in found])
+    return [load(array) if array.shape else tables[array] for array in found]
+
+
+def _check_rows(shapes: list[tuple[_files.Stored, tuple[int, ...]]]) -> None:
+    for (first, a), (second, b) in itertools.pairwise(shapes):
+        if a[0] != b[0]:
+            transposed = a[0] == math.prod(b[1:]) or b[0] == math.prod(a[1:])
+            raise ValueError(
+                f"{first} has shape {a} but {second} has {b}. Each needs one row per input, for "
+                "the same inputs." + (" Is one transposed?" if transposed else "")
+            )
 
 
 def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[str, Any]:
@@ -129,7 +147,7 @@ def _check_count(names: list[str]) -> None:
 
 def _as_text(result: dict[str, Any]) -> str:
     """The matrix with numbered columns, so that long names do not widen it."""
-    labels = [f"{i:>2}  {name}" for i, name in enumerate(result["names"], 1)]
+    labels = [f"{i:>2}  {_files.printable(name)}" for i, name in enumerate(result["names"], 1)]
     width = max(map(len, labels))
     lines = [" " * width + "".join(f"{i + 1:>11}" for i in range(len(labels)))]
     for label, row in zip(labels, result["distances"], strict=True):
@@ -153,6 +171,9 @@ def _draw(path: Path, drawing: str, names: list[str], distances: Any) -> None:
 
     from ukpjax import plot
 
-    figure = getattr(plot, drawing)(distances, names=names).figure
-    figure.savefig(path, dpi=150)
-    pyplot.close(figure)
+    figure = getattr(plot, drawing)(distances, names=list(map(_files.printable, names))).figure
+    try:
+        with replacing(path) as file:
+            figure.savefig(file, format=path.suffix[1:].lower(), dpi=150)
+    finally:
+        pyplot.close(figure)

@@ -2,24 +2,43 @@
 
 import argparse
 import contextlib
-import csv
+import dataclasses
 import fnmatch
-import functools
+import importlib.util
+import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ukpjax._readers import arrays
-from ukpjax._readers.cells import is_number
-from ukpjax.cli import _options
+import numpy as np
 
-FORMATS = ".npy, .npz, .safetensors, .csv or .tsv"
-_TABLES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".gz")
+from ukpjax._readers import arrays
+from ukpjax._readers.layout import kind
+from ukpjax.cli import _options
+from ukpjax.storage._writing import replacing
+
+FORMATS = ".npy, .npz, .safetensors, .csv, .tsv, .xlsx or .parquet"
+TABLE_FORMATS = "CSV or TSV, which may be gzipped; .xlsx; or .parquet"
+_TABLES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".gz", ".xlsx", ".parquet")
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
-_WORKBOOKS = (".xlsx", ".xls", ".ods", ".parquet")
+_WORKBOOKS = (".xls", ".xlsb", ".xlsm", ".ods")
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored:
+    """A representation in a file. Each call of `batches` reads it afresh, a few rows at a time."""
+
+    path: Path
+    key: str | None  # None in a format that holds one array
+    shape: tuple[int, ...] | None  # from the header; None for a table
+    batches: Callable[[], Iterator[np.ndarray]]
+
+    def __str__(self) -> str:
+        return str(self.path) if self.key is None else f"{self.path}:{self.key}"
 
 
 def check_paths(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
@@ -35,41 +54,48 @@ def check_paths(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
                 "numpy.save or safetensors."
             )
         if path.suffix.lower() in _WORKBOOKS:
-            raise ValueError(f"{path}: {path.suffix} files are not read. Export the table as CSV.")
+            raise ValueError(f"{path}: {path.suffix} files are not read. Save it as .xlsx or CSV.")
+        if path.suffix.lower() == ".parquet" and not importlib.util.find_spec("pyarrow"):
+            raise ImportError(f"{path} needs pyarrow: pip install 'ukpjax[parquet]'")
     written = [path for path in outputs if path is not None]
     for path in written:
         if path.exists() and any(map(path.samefile, inputs)):
             raise ValueError(f"{path} is an input and would be overwritten. Name another output.")
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: name a file in a folder that exists.")
-        if not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ValueError(f"cannot write {path}: it is read-only. Name another output.")
+        needed = [path.resolve().parent] if path.is_file() or not path.exists() else []
+        if not all(os.access(part, os.W_OK) for part in [path, *needed] if part.exists()):
+            raise ValueError(f"cannot write {path}: it or its folder is read-only.")
     if len({path.resolve() for path in written}) < len(written):
         raise ValueError(f"two outputs are both {written[0]}. Give each its own name.")
 
 
-def stored_in(path: Path, args: argparse.Namespace) -> list[arrays.Stored]:
+def stored_in(path: Path, args: argparse.Namespace) -> list[Stored]:
     """The file's arrays, or those of them that --array names."""
     suffix = path.suffix.lower()
     if suffix in _TABLES:
         table = _options.open_table(path, args)
         columns = _options.chosen_features(table, args)
-        return [arrays.Stored(path, None, functools.partial(table.batches, columns))]
+        return [Stored(path, None, None, lambda: (batch for batch, _, _ in table.scan(columns)))]
     if suffix == ".npy":
-        return arrays.in_npy(path)
+        return [_array(path, None)]
     if suffix not in (".npz", ".safetensors"):
         raise ValueError(
             f"{path} is not an intact fingerprint, and its name does not end in {FORMATS}."
         )
-    found = arrays.in_npz(path) if suffix == ".npz" else arrays.in_safetensors(path)
-    keys = [str(array.key) for array in found]
+    keys = arrays.keys(path)
     wanted = {
         k for p in args.array or ["*"] for k in ([p] if p in keys else fnmatch.filter(keys, p))
     }
     if not wanted:
         reason = f"none of {keys[:20]} matches --array" if keys else "it holds no arrays"
         raise ValueError(f"{path}: {reason}.")
-    return [array for array in found if array.key in wanted]
+    return [_array(path, key) for key in keys if key in wanted]
+
+
+def _array(path: Path, key: str | None) -> Stored:
+    read = partial(arrays.read, path, key)
+    return Stored(path, key, next(read()), lambda: itertools.islice(read(), 1, None))
 
 
 def beside(path: Path, key: str | None, ending: str) -> Path:
@@ -93,17 +119,22 @@ def blamed(source: object) -> Iterator[None]:
         raise ValueError(f"{source}: {error}") from error
 
 
+def printable(text: str) -> str:
+    """With control characters spelled out, which a terminal would obey and an SVG cannot hold."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", lambda found: ascii(found[0])[1:-1], text)
+
+
 def write_csv(path: Path | None, rows: Iterable[Iterable[Any]]) -> None:
     """Write to `path` or standard output. A spreadsheet will take no text for a formula."""
 
-    def inert(cell: Any) -> Any:
-        formula = isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@"))
-        return f"'{cell}" if formula and not is_number(cell) else cell
+    def inert(cell: Any) -> str:
+        if not isinstance(cell, str):
+            return str(cell)
+        if cell.lstrip().startswith(tuple("=+-@＝＋－＠")) and kind(cell) != "number":
+            cell = f"'{cell}"
+        # `csv` would leave bare a carriage return, and what other locales split cells at.
+        return '"' + cell.replace('"', '""') + '"' if re.search('[",;\t\r\n]', cell) else cell
 
-    with contextlib.ExitStack() as stack:
-        file = (
-            stack.enter_context(path.open("w", encoding="utf-8", newline=""))
-            if path
-            else sys.stdout
-        )
-        csv.writer(file, lineterminator="\n").writerows(map(inert, row) for row in rows)
+    text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
+    with replacing(path, "t", **text) if path else contextlib.nullcontext(sys.stdout) as file:
+        file.writelines(",".join(map(inert, row)) + "\n" for row in rows)

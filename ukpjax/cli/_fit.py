@@ -11,7 +11,9 @@ import numpy as np
 
 import ukpjax
 from ukpjax import storage
-from ukpjax._readers.columns import find_column
+from ukpjax._readers.columns import find_columns
+from ukpjax._readers.layout import holds_text
+from ukpjax._readers.tables import Table
 from ukpjax.cli import _files, _options
 
 _DETAILS = """\
@@ -31,7 +33,7 @@ def register(commands: Any) -> None:
         _DETAILS,
     )
     add = parser.add_argument
-    add("table", type=Path, metavar="TABLE", help="CSV or TSV, which may be gzipped")
+    add("table", type=Path, metavar="TABLE", help=_files.TABLE_FORMATS)
     add("--target", action="append", required=True, metavar="COLUMN", help="one name, or A,B")
     add("-o", "--output", type=Path, metavar="PATH", help="default: TABLE, ending in .model")
     add("--json", action="store_true", help="print the report as JSON")
@@ -51,11 +53,13 @@ def run(args: argparse.Namespace) -> None:
     _files.check_paths([args.table], [output])
     table = _options.open_table(args.table, args)
     targets = _options.named_columns(table, args.target)
+    _check_numeric(table, targets, "`fit` predicts numbers, and has no classifier")
     features = _options.chosen_features(table, args, targets)
+    _check_numeric(table, features, "categories and dates are not encoded")
     names = [table.names[column] for column in features]
-    for name in names:
-        find_column(table, name)  # `predict` will need each name to mean one column
-    x, y = np.split(table.read(features + targets), [len(features)], axis=1)
+    find_columns(table, names)  # `predict` will need each name to mean one column
+    frame = table.read(features + targets)
+    x, y = frame.iloc[:, : len(features)], frame.iloc[:, len(features) :].to_numpy()
     y = y[:, 0] if len(targets) == 1 else y
 
     order = np.random.default_rng(args.seed).permutation(len(x))
@@ -63,8 +67,8 @@ def run(args: argparse.Namespace) -> None:
     options = {name: value for name in ("steps", "rank") if (value := getattr(args, name))}
     with jax.enable_x64(True), _files.blamed(args.table):
         key = jax.random.key(args.seed)
-        model = ukpjax.fit(x[train], y[train], key=key, progress=args.progress, **options)
-        scores = _scores(model, x[test], y[test]) if len(test) else []
+        model = ukpjax.fit(x.iloc[train], y[train], key=key, progress=args.progress, **options)
+        scores = _scores(model, x.iloc[test], y[test]) if len(test) else []
         formula = model.formula(names)
 
     columns = {"features": names, "targets": [table.names[column] for column in targets]}
@@ -79,13 +83,23 @@ def run(args: argparse.Namespace) -> None:
     print(json.dumps(report) if args.json else _as_text(report))
 
 
+def _check_numeric(table: Table, columns: list[int], reason: str) -> None:
+    for column in columns:
+        if holds_text(cells := table.head[:, column]):
+            raise ValueError(
+                f"{table.path}: column {table.names[column]!r} holds text, such as "
+                f"{next(filter(None, cells))[:40]!r}, but {reason}. Name a column of numbers, or "
+                "give each class its own column of 0 and 1."
+            )
+
+
 def fraction(text: str) -> float:
     if not 0 <= float(text) < 1:
         raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, not {text}")
     return float(text)
 
 
-def _scores(model: Any, x: np.ndarray, y: np.ndarray) -> list[dict[str, float]]:
+def _scores(model: Any, x: Any, y: np.ndarray) -> list[dict[str, float]]:
     """For each target: the error, the spread that it should beat, and the intervals' coverage."""
     mean, std = model.predict(x, return_std=True)
     y, mean, std = (np.reshape(values, (len(x), -1)) for values in (y, mean, std))
@@ -100,7 +114,7 @@ def _scores(model: Any, x: np.ndarray, y: np.ndarray) -> list[dict[str, float]]:
 def _as_text(report: dict[str, Any]) -> str:
     rows = report["rows"]
     lines = [
-        report["kernel"],
+        *report["kernel"].split("\n"),
         f"Trained on {rows['train']} rows; {rows['held_out']} held out.",
     ]
     lines += [
@@ -108,4 +122,5 @@ def _as_text(report: dict[str, Any]) -> str:
         f"{score['target_std']:.4g}); 95% intervals cover {score['coverage']:.0%}."
         for target, score in report["held_out"].items()
     ]
-    return "\n".join([*lines, f"Saved the model to {report['model']}"])
+    lines.append(f"Saved the model to {report['model']}")
+    return "\n".join(map(_files.printable, lines))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from ukpjax import kernels
-from ukpjax._readers.columns import feature_columns, find_column
-from ukpjax._readers.tables import Dialect, Table
+from ukpjax._readers.columns import feature_columns, find_columns
+from ukpjax._readers.tables import Table
 
 _KERNELS = ("gaussian", "laplace", "matern12", "matern32", "matern52", "linear")
 
@@ -83,17 +83,18 @@ def add_table(parser: argparse.ArgumentParser, *, features: bool = True) -> None
         help="every line is data; columns are named 1, 2, ...",
     )
     group.add_argument("--encoding", type=_encoding, default="utf-8-sig", help="default: UTF-8")
+    group.add_argument("--sheet", metavar="NAME", help="of an .xlsx file (default: the first)")
 
 
 def open_table(path: Path, args: argparse.Namespace) -> Table:
-    return Table(path, Dialect(args.delimiter, args.decimal, args.header_line, args.encoding))
+    return Table(path, args.delimiter, args.decimal, args.header_line, args.encoding, args.sheet)
 
 
 def named_columns(table: Table, lists: Sequence[str]) -> list[int]:
     """The columns in these comma-separated lists. A name that itself has a comma stands alone."""
     known = set(table.names.values())
     names = [name for text in lists for name in ([text] if text in known else text.split(","))]
-    return list(dict.fromkeys(find_column(table, name) for name in names))
+    return list(dict.fromkeys(find_columns(table, names)))
 
 
 def chosen_features(

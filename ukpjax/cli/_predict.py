@@ -1,7 +1,8 @@
 """`ukpjax predict`: apply a saved model to a table."""
 
 import argparse
-import itertools
+import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,14 @@ import numpy as np
 
 from ukpjax import storage
 from ukpjax._progress import progress_bar
-from ukpjax._readers.columns import find_column
+from ukpjax._readers.columns import find_columns
 from ukpjax._readers.tables import Table
 from ukpjax.cli import _files, _options
 
-_BATCH_ROWS = 2**14
 _DETAILS = """\
 Columns are matched by name, in any order, and others are ignored. The result is CSV
-with the columns mean and std, one row for each data row of TABLE.
+with the columns mean and std, one row for each data row of TABLE. A row that cannot
+be read gets empty cells and is named, and the exit status is then 1.
 
 example:
   ukpjax predict concrete.model mixes.csv --keep id -o predictions.csv"""
@@ -29,7 +30,7 @@ def register(commands: Any) -> None:
     )
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="saved by `ukpjax fit`")
-    add("table", type=Path, metavar="TABLE", help="CSV or TSV, which may be gzipped")
+    add("table", type=Path, metavar="TABLE", help=_files.TABLE_FORMATS)
     add("-o", "--output", type=Path, metavar="CSV", help="default: standard output")
     add("--keep", action="append", default=[], metavar="A,B", help="copy these columns across")
     _options.add_progress(parser)
@@ -46,37 +47,50 @@ def run(args: argparse.Namespace) -> None:
         )
     table = _options.open_table(args.table, args)
     kept = _options.named_columns(table, args.keep)
-    x = table.read(_feature_columns(table, trained))
-
-    results = []
-    with jax.enable_x64(True), progress_bar(len(x), "predict", args.progress) as bar:
-        model = storage.load(args.model)
-        for start in range(0, len(x), _BATCH_ROWS):
-            batch = x[start : start + _BATCH_ROWS]
-            with _files.blamed(args.table):
-                both = np.stack(model.predict(batch, return_std=True), axis=-1)
-            results.append(both.reshape(len(batch), -1))
-            bar.update(len(batch))
-
-    targets = trained["targets"]
+    features, targets = _feature_columns(table, trained), trained["targets"]
     prefixes = [f"{target}_" for target in targets] if len(targets) > 1 else [""]
-    header = [table.names[i] for i in kept] + [p + s for p in prefixes for s in ("mean", "std")]
-    rows = (row.tolist() for row in np.concatenate(results))
-    if kept:
-        rows = (row.at(kept) + values for row, values in zip(table.rows(), rows, strict=True))
-    _files.write_csv(args.output, itertools.chain([header], rows))
+    results = [prefix + name for prefix in prefixes for name in ("mean", "std")]
+    total = failed = 0
+
+    def rows() -> Iterator[list[Any]]:
+        nonlocal total, failed
+        yield [table.names[i] for i in kept] + results
+        for x, cells, faults in table.scan(features, strict=False):
+            for i in sorted(faults):
+                print(f"note: {args.table}: {faults[i]}.", file=sys.stderr)
+            answers = np.full((len(x), len(results)), "", object)
+            if len(sound := np.delete(np.arange(len(x)), list(faults))):
+                with _files.blamed(args.table):
+                    both = np.stack(model.predict(x[sound], return_std=True), axis=-1)
+                answers[sound] = both.reshape(len(sound), -1)
+            yield from np.hstack([cells[:, kept], answers]).tolist()
+            total, failed = total + len(x), failed + len(faults)
+            bar.update(len(x))
+        if failed == total:  # An earlier output is worth more than an empty one.
+            raise ValueError(f"no row of {args.table} could be answered; the notes say why.")
+
+    with jax.enable_x64(True), progress_bar(None, "predict", args.progress) as bar:
+        model = storage.load(args.model)
+        _files.write_csv(args.output, rows())
+    if failed:
+        raise ValueError(
+            f"{failed} of the {total} rows of {args.table} have no answer; the notes say why. "
+            "The others were written."
+        )
 
 
 def _feature_columns(table: Table, trained: dict[str, Any]) -> list[int]:
     """By name. Names that are positions hold only if the table is as wide as the training one."""
     features, width = trained["features"], len(table.names)
     if trained.get("header", True) or table.has_header or width == len(trained["columns"]):
-        return [find_column(table, name) for name in features]
-    without_targets = [name for name in trained["columns"] if name not in trained["targets"]]
+        return find_columns(table, features)
+    targets = set(trained["targets"])
+    without_targets = [name for name in trained["columns"] if name not in targets]
     for layout in (features, without_targets):
         if width == len(layout):
             table.note(f"took its columns for the training table's columns {', '.join(layout)}.")
-            return [list(table.names)[layout.index(name)] for name in features]
+            places = dict(zip(layout, table.names, strict=True))
+            return [places[name] for name in features]
     raise ValueError(
         f"{table.path} has {width} columns and no header. Give it the training table's "
         f"{len(trained['columns'])} columns, or the {len(features)} features alone."
