@@ -50,13 +50,15 @@ class Output:
         """Save a matplotlib figure as ``name.png`` and close it."""
         import matplotlib.pyplot as plt
 
-        figure.savefig(self.folder / f"{name}.png", dpi=dpi, bbox_inches="tight")
+        with _whole(self.folder / f"{name}.png") as file:
+            figure.savefig(file, format="png", dpi=dpi, bbox_inches="tight")
         plt.close(figure)
 
     def json(self, name: str, value: Any) -> None:
         """Write ``name.json``."""
         text = json.dumps(to_json(value), indent=2, ensure_ascii=False)
-        (self.folder / f"{name}.json").write_text(text + "\n", encoding="utf-8")
+        with _whole(self.folder / f"{name}.json") as file:
+            file.write(f"{text}\n".encode())
 
 
 def to_json(value: Any) -> Any:
@@ -91,7 +93,13 @@ def _write_nest(path: Path, value: Any) -> None:
 
     nest = json.dumps(value, default=set_aside)
     path.parent.mkdir(exist_ok=True)
-    partial = path.with_suffix(".partial")  # An interrupted write must not look finished.
-    with partial.open("wb") as file:
+    with _whole(path) as file:
         np.savez(file, nest=nest, **arrays)
-    partial.replace(path)
+
+
+def _whole(path: Path) -> Any:
+    """A file that appears only once it is complete, so an interrupted write never looks done."""
+    # Importing `experiments` must not load JAX: `cross_compile` has to set its environment first.
+    from ukpjax.storage._writing import replacing
+
+    return replacing(path)

@@ -8,6 +8,7 @@ from typing import Literal
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 from experiments import Count, Output, Positive
 from experiments.__main__ import main
@@ -181,6 +182,17 @@ def test_kept_work_comes_back_the_same_and_by_default_depends_on_every_setting(t
         assert [rows.dtype for rows in kept["rows"]] == [np.float32, np.float64]
     assert Output(tmp_path, {"n": 2}).cached("a/b", lambda: 7) == 7
     assert Output(tmp_path, {"n": 1}).cached("a_b", lambda: 8) == 8
+
+
+def test_a_figure_that_fails_to_draw_leaves_the_earlier_one(tmp_path):
+    out, figure = Output(tmp_path, {}), Figure(figsize=(1, 1))
+    out.figure("plot", figure)
+    before = (tmp_path / "plot.png").read_bytes()
+    figure.text(0, 0, r"$\unknown$")
+    with pytest.raises(ValueError, match="unknown"):
+        out.figure("plot", figure)
+    assert before.startswith(b"\x89PNG")
+    assert [path.read_bytes() for path in tmp_path.iterdir()] == [before]
 
 
 def test_an_interrupted_write_is_not_taken_for_finished_work(tmp_path, monkeypatch):
