@@ -1,5 +1,8 @@
 """The base of our objects that hold arrays and can be handed to `jax.jit` as functions."""
 
+import dataclasses
+from typing import Any
+
 import equinox as eqx
 
 
@@ -11,3 +14,25 @@ class Pytree(eqx.Module):
             return super().__hash__()
         except TypeError:  # Arrays have no hash.
             return id(self)
+
+
+class Stored(Pytree):
+    """A Pytree whose files and pickles outlive changes to its fields.
+
+    A new field with a default needs nothing more. For any other change, extend `_upgraded`.
+    """
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """Today's fields, from those of any version. It tells versions apart by their names."""
+        return fields
+
+    @classmethod
+    def _completed(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        """`_upgraded`, with the default of each field that is still absent."""
+        known = dataclasses.fields(cls)
+        defaults = {f.name: f.default for f in known if f.default is not dataclasses.MISSING}
+        return defaults | cls._upgraded(fields)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(self._completed(fields))

@@ -11,12 +11,16 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from ukpjax._learn.fitting import fit
 from ukpjax._learn.losses import Loss, marginal_likelihood, rho
+from ukpjax._learn.precision import in_float64
+from ukpjax._learn.step import Optimizer
 from ukpjax.kernels import Kernel
 
 __all__ = ["KernelFlowClassifier", "KernelFlowRegressor"]
 
 
 class _KernelFlow(BaseEstimator):
+    optimizer: Optimizer | None = None  # Estimators pickled by release 0.1 have none of their own.
+
     def __init__(
         self,
         kernel: Kernel | None = None,
@@ -27,6 +31,7 @@ class _KernelFlow(BaseEstimator):
         criterion: Literal["mdl", "rho"] = "mdl",
         loss: Loss = rho,
         refit: Loss = marginal_likelihood,
+        optimizer: Optimizer | None = None,
         steps: int = 75,
         batch_size: int = 256,
         rank: int | None = None,
@@ -41,6 +46,7 @@ class _KernelFlow(BaseEstimator):
         self.criterion = criterion
         self.loss = loss
         self.refit = refit
+        self.optimizer = optimizer
         self.steps = steps
         self.batch_size = batch_size
         self.rank = rank
@@ -51,7 +57,7 @@ class _KernelFlow(BaseEstimator):
     def _fit(self, x: np.ndarray, y: np.ndarray) -> Self:
         options = self.get_params(deep=False)
         seed = check_random_state(options.pop("random_state")).randint(2**31 - 1)
-        with jax.enable_x64():
+        with in_float64():
             self.model_ = fit(x, y, key=jax.random.key(seed), **options)
         self.kernel_ = self.model_.kernel
         return self

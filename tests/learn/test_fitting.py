@@ -2,6 +2,7 @@ import pickle
 
 import jax
 import numpy as np
+import optax
 import pytest
 from scipy.stats import multivariate_normal
 
@@ -76,6 +77,28 @@ def test_the_exact_search_agrees_with_the_path(model):
 )
 def test_options_that_fix_the_number_of_terms(options, terms):
     assert len(support(fit(X, Y, DICTIONARY, key=KEY, **options))) == terms
+
+
+def test_an_optimiser_of_ones_own_is_the_one_that_runs():
+    x, y = np.linspace(-2, 2, 40), np.sin(np.linspace(-2, 2, 40))
+    still = fit(x, y, ONE, key=KEY, optimizer=optax.set_to_zero())
+    assert still.kernel.terms[0].lengthscale == 1
+    assert support(fit(X, Y, DICTIONARY, key=KEY, optimizer=optax.rmsprop(0.03))) == [0, 3]
+
+
+@pytest.mark.parametrize(("n", "width"), [(20, 40), (50, 500)])
+def test_wide_pure_noise_gives_the_mean_and_honest_error_bars(n, width):
+    kernel = kernels.Dictionary([kernels.Linear(), kernels.Matern52(width**0.5)])
+    results = []
+    for rng in map(np.random.default_rng, range(6)):
+        x, y = rng.normal(size=(n + 250, width)), rng.normal(size=n + 250)
+        mean, std = fit(x[:n], y[:n], kernel, key=KEY).predict(x[n:], return_std=True)
+        excess = np.sqrt(np.mean((mean - y[n:]) ** 2) / np.mean((y[:n].mean() - y[n:]) ** 2))
+        results.append([excess, std.mean(), np.mean(np.abs(mean - y[n:]) < 1.96 * std)])
+    excess, std, coverage = np.mean(results, axis=0)
+    assert excess < 1.1
+    assert 0.8 < std < 1.3
+    assert coverage > 0.88
 
 
 def test_units_and_offsets_change_nothing(model):

@@ -1,6 +1,7 @@
 import equinox as eqx
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 from ukpjax import fit_forecaster, kernels
@@ -75,6 +76,26 @@ def test_regular_times_stay_regular_whatever_their_rounding():
         timed.forecast(SERIES[:150], steps=3, times=2 * times)
 
 
+def test_regular_times_are_guarded_in_the_series_own_units_too():
+    timed = fit_forecaster(SERIES[:150], times=np.arange(150) / 2, standardize=False, **SMALL)
+    with pytest.raises(ValueError, match=r"Every step in training was 0\.5"):
+        timed.forecast(SERIES[:150], times=np.arange(151))
+
+
+def test_a_frame_is_read_by_its_dates_and_names(forecaster):
+    frame = pd.DataFrame(SERIES[:150], pd.date_range("2020", periods=150), ["u", "v"])
+    dated = fit_forecaster(frame[::-1], **SMALL)
+    assert "u[t], v[t]" in repr(dated)
+    np.testing.assert_allclose(dated.forecast(frame[["v", "u"]]), forecaster.forecast(SERIES[:150]))
+
+
+def test_a_forecast_that_overflows_is_refused():
+    doubling = 2.0 ** np.arange(12)
+    rule = fit_forecaster(doubling, key=KEY, kernel=kernels.Linear(), delay=1, steps=20)
+    with pytest.raises(ValueError, match="grows without bound"):
+        rule.forecast(doubling, steps=2000)
+
+
 def test_a_trend_carries_on_past_the_levels_it_has_seen():
     clock = np.arange(190)
     series = 0.1 * clock + np.sin(clock / 2)
@@ -91,6 +112,7 @@ def test_a_trend_carries_on_past_the_levels_it_has_seen():
         (SERIES[:4], {}, "too few for delay=2"),
         (SERIES.T, {}, "time along the rows"),
         (np.append(SERIES[:9, 0], np.nan), {}, "first in row 9"),
+        (SERIES, {"standardize": False}, "needs standardised x"),
         (SERIES, {"delay": 0}, "`delay` must be at least 1"),
         (SERIES, {"times": np.arange(5)}, "Pass 200 times"),
         (SERIES, {"times": np.zeros(200)}, "finite and increasing"),

@@ -5,7 +5,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import Matern
 
 from ukpjax import kernels
-from ukpjax._learn import ridge as module
+from ukpjax._learn import predictor as module
 from ukpjax._learn.ridge import kernel_ridge
 
 RNG = np.random.default_rng(0)
@@ -24,6 +24,17 @@ def test_mean_and_deviation_match_a_gaussian_process(y):
     for got, expected in zip(ours, process(y).predict(QUERIES, return_std=True), strict=True):
         assert got.shape == y.shape
         np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize("method", ["eigh", "covariance"])
+def test_every_method_gives_the_same_posterior(method):
+    ridge = kernel_ridge(kernels.Linear(2.0), X, Y, nugget=0.1, method=method)
+    cross, gram = QUERIES @ X.T / 4, X @ X.T / 4 + 0.1 * np.eye(10)
+    variance = np.sum(QUERIES**2, 1) / 4 - np.sum(cross * np.linalg.solve(gram, cross.T).T, 1)
+    mean, std = ridge.predict(QUERIES, return_std=True)
+    np.testing.assert_allclose(mean, cross @ np.linalg.solve(gram, Y), atol=1e-4)
+    np.testing.assert_allclose(np.square(std)[:, 0], variance, atol=1e-4)
+    np.testing.assert_allclose(ridge.norm**2, np.sum(Y * np.linalg.solve(gram, Y), 0), rtol=1e-3)
 
 
 def test_gradient_at_a_training_point():
@@ -50,19 +61,19 @@ def test_a_polynomial_kernel_has_no_negative_variance():
 
 
 def test_any_number_of_queries_takes_a_few_chunk_sizes(monkeypatch):
-    ridge, sizes, compiled = kernel_ridge(KERNEL, X, Y, nugget=0.01), set(), module._chunk_moments
+    ridge, sizes, compiled = kernel_ridge(KERNEL, X, Y, nugget=0.01), set(), module._in_chunks
 
     def spy(*args):
         sizes.add(len(args[-1]))
         return compiled(*args)
 
-    monkeypatch.setattr(module, "_chunk_moments", spy)
+    monkeypatch.setattr(module, "_in_chunks", spy)
     queries = np.random.default_rng(2).normal(size=(20_000, 2))
     expected = process(Y).predict(queries)
     for count in [0, *range(1, 500, 7), len(queries)]:
         np.testing.assert_allclose(ridge.predict(queries[:count]), expected[:count], atol=1e-4)
-    np.testing.assert_allclose(jax.jit(lambda q: ridge.predict(q))(queries), expected, atol=1e-4)
     assert sizes == {16, 256, 4096}
+    np.testing.assert_allclose(jax.jit(lambda q: ridge.predict(q))(queries), expected, atol=1e-4)
 
 
 def test_refusals():

@@ -80,6 +80,18 @@ def test_a_step_with_sgd_is_proximal_gradient_descent_on_the_sphere(x64):
     chex.assert_trees_all_equal_shapes_and_dtypes(state, after)
 
 
+@pytest.mark.parametrize("plain", [optax.sgd(0.1, momentum=0.5), optax.adam(0.03)])
+def test_a_clip_that_never_acts_changes_nothing(plain):
+    def theta(optimizer):
+        state = flow_init(PAIR, optimizer=optimizer)
+        for _ in range(3):
+            state, _ = flow_step(state, X[:30], Y[:30], l1=0.5, optimizer=optimizer)
+        return state.kernel.theta
+
+    clipped = optax.chain(optax.clip_by_global_norm(0.5), plain)
+    np.testing.assert_allclose(theta(clipped), theta(plain), rtol=1e-5)
+
+
 def test_weight_decay_leaves_frozen_parameters_and_settings_do_not_recompile():
     traces = []
 

@@ -27,10 +27,21 @@ def test_unix_seconds_are_as_good_as_seconds_from_the_start():
     np.testing.assert_allclose(results(SECONDS + 1.7e9), results(SECONDS), rtol=1e-3)
 
 
-@pytest.mark.parametrize("wobble", [0, 2.3e-13])
-def test_a_column_that_was_constant_is_ignored(wobble):
+def test_unix_seconds_beside_a_column_whose_offset_matters():
+    kernel = kernels.Columns(MINUTE, 0) + kernels.Columns(kernels.Linear(), 1)
+    dose = np.random.default_rng(0).uniform(2, 4, 64)
+    x, y = np.c_[SECONDS + 1.7e9, dose], Y + dose
+    gram = np.exp(-(((SECONDS[:, None] - SECONDS) / 60) ** 2) / 2) + np.outer(dose, dose)
+    expected = gram @ np.linalg.solve(gram + 0.01 * np.eye(64), y)
+    np.testing.assert_allclose(ukpjax.kernel_ridge(kernel, x, y).predict(x), expected, atol=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("wobble", "form"), [(0, np.float64), (2.3e-13, np.float64), (1.3e-4, np.float32)]
+)
+def test_a_column_that_was_constant_is_ignored(wobble, form):
     year = 2020 + wobble * (np.arange(64) % 2)
-    model = ukpjax.fit(np.c_[SECONDS, year], Y, kernels.Gaussian(), key=KEY)
+    model = ukpjax.fit(form(np.c_[SECONDS, year]), Y, kernels.Gaussian(), key=KEY)
     np.testing.assert_allclose(model.predict(np.c_[SECONDS, year + 5]), Y, atol=0.01)
 
 

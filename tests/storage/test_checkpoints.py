@@ -49,7 +49,8 @@ def test_an_interrupted_run_ends_with_the_same_result(tmp_path, monkeypatch):
         ("key", jax.random.key(1)),
         ("steps", 31),
         ("l1", 0.2),
-        ("optimizer", optax.sgd(0.1)),
+        ("optimizer", optax.adam(optax.cosine_decay_schedule(0.1, 30), b2=0.99)),
+        ("optimizer", optax.adam(lambda i: optax.cosine_decay_schedule(0.1, 30)(i) * (i < 25))),
     ],
 )
 def test_a_checkpoint_of_another_run_is_refused(tmp_path, name, value):

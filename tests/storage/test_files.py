@@ -206,7 +206,7 @@ def test_foreign_and_missing_files_are_named(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 2}, "has format 2, which is newer"),
+        ({"format": 3}, "has format 3, which is newer"),
         ({"value": {"class": "Spectral", "fields": {}}}, "'Spectral', which this version"),
         ({"value": {"class": "Linear", "fields": {"bias": 1}}}, "'Linear.bias', which"),
         ({"value": {"function": "os.getcwd"}}, "'os.getcwd', which this version"),

@@ -37,6 +37,12 @@ def examples(
     return delay_vectors(windows[:, :-1], near, levels), windows[:, -1] - windows[:, -2]
 
 
+def without_wobble(stack: Stack, eps: Float[np.ndarray, " d"]) -> Stack:
+    """With each variable that varies only by rounding made constant, so that its changes are 0."""
+    shift, scale = shift_and_scale(stack.reshape(-1, stack.shape[2]), eps)
+    return np.where(scale > 0, stack, shift)
+
+
 def drifting(stack: Stack, gaps: Gaps | None, delay: int) -> Bool[np.ndarray, " d"]:
     """Which variables have a trend, so that their past levels say little about future ones.
 

@@ -1,14 +1,14 @@
 """Regression with a kernel that is learned, pruned and calibrated without tuning."""
 
-from typing import Literal
+import dataclasses
+from typing import Any, Literal
 
 import jax
 import numpy as np
-from jaxtyping import ArrayLike, Float, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax import kernels
 from ukpjax._door import (
-    as_examples,
     as_floats,
     check_choice,
     check_count,
@@ -16,21 +16,29 @@ from ukpjax._door import (
     check_loss,
     check_not_negative,
     check_positive,
+    described_examples,
     is_concrete,
 )
 from ukpjax._learn.losses import Loss, marginal_likelihood, rho
-from ukpjax._learn.model import Model
-from ukpjax._learn.ridge import check_exact_fits
-from ukpjax._learn.search import CRITERIA, Search
-from ukpjax._learn.solvers import Exact, LowRank, Solution
-from ukpjax._learn.trial import Trainer, first_trial, with_terms
-from ukpjax._learn.units import shift_and_scale
+from ukpjax._learn.model import Model, stacked_path
+from ukpjax._learn.precision import working_dtype
+from ukpjax._learn.ridge import check_solve_fits
+from ukpjax._learn.scores import Scorer
+from ukpjax._learn.search import CRITERIA, Search, most_candidates
+from ukpjax._learn.solution import LeftOut, solved
+from ukpjax._learn.step import Optimizer, check_optimizer
+from ukpjax._learn.trainer import Trainer
+from ukpjax._learn.trial import first_trial
+from ukpjax._learn.units import shift_and_scale, standardised
+from ukpjax._linalg.devices import device_of
+from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 from ukpjax.kernels import Dictionary, Kernel, trainable
 from ukpjax.kernels._base import as_kernel
+from ukpjax.solvers import Cholesky, Nystrom
 
 _MOST_TERMS_FOR_EXACT_SEARCH = 10
-_LAST_BATCH = 4  # The winner's last refit takes batches this many times larger.
+_SCREENED_ROWS = 1024
 
 
 def fit(
@@ -45,6 +53,7 @@ def fit(
     criterion: Literal["mdl", "rho"] = "mdl",
     loss: Loss = rho,
     refit: Loss = marginal_likelihood,
+    optimizer: Optimizer | None = None,
     steps: int = 75,
     batch_size: int = 256,
     rank: int | None = None,
@@ -75,8 +84,12 @@ def fit(
         loss: What the L1 path descends: a function `(kernel, x, y, *, nugget)`.
         refit: What each subset's parameters and nugget then minimise. The default is the data's
             share of the code length; `rho` makes the whole fit Kernel Flows.
-        steps: Steps in the warm-up and in each refit. Each penalty gets a quarter as many.
-        batch_size: Rows in a batch. The winner's last refit takes four times as many.
+        optimizer: An optax optimiser in place of Adam. It sees the parameters as flat vectors, and
+            starts afresh for the path and for each refit, where its updates are also scaled by a
+            cosine from 2 to 0. Build it once: each new optimiser object is compiled anew.
+        steps: Steps in the warm-up and in each refit. Each penalty gets a quarter as many, and
+            the winner's last refit twice as many.
+        batch_size: Rows in a batch.
         rank: Score and solve with this many Nyström landmarks, in time and memory linear in n.
             By default both are exact.
         memory_limit: Bytes that an exact fit may need; by default, the device's memory.
@@ -84,70 +97,87 @@ def fit(
     """
     if not is_concrete(x, y, kernel, key):
         raise TypeError("`fit` prunes on the host, so it cannot be traced. Use `learn_kernel`.")
-    y = as_floats(y, "y")
-    outputs = y.shape[1:]
-    x, y = (np.asarray(rows, np.float64) for rows in as_examples(x, y))
-    dictionary = _as_dictionary(kernel, x.shape[1])
-    dtype = jax.dtypes.canonicalize_dtype(np.float64)
+    outputs = as_floats(y, "y").shape[1:]
+    x, y, schema, targets = described_examples(x, y)
+    dictionary, n = _as_dictionary(kernel, x.shape[1]), len(x)
     _check_search(dictionary, l1, search, criterion)
     check_key(key)
     check_loss(loss)
     check_loss(refit, "refit")
-    if kernel is None and not standardize:
-        raise ValueError("The default dictionary needs standardised x. Pass a `kernel`.")
+    if optimizer is not None:
+        check_optimizer(optimizer)
+    check_standardised(kernel, standardize)
     check_count(steps, "steps")
     check_count(batch_size, "batch_size", minimum=2)
     if memory_limit is not None:
         check_positive(memory_limit, "memory_limit")
-    if rank is None:
-        check_exact_fits(len(x), dtype, memory_limit)
-    else:
+    if rank is not None:
         check_count(rank, "rank", minimum=2)
+    solver = Cholesky() if rank is None else Nystrom(int(rank))
+    check_solve_fits(solver, x, working_dtype(), memory_limit)
 
-    (x_shift, x_scale), (y_shift, y_scale) = shift_and_scale(x), shift_and_scale(y)
+    x_shift, x_scale = shift_and_scale(x, schema.eps)
+    y_shift, y_scale = shift_and_scale(y, targets.eps)
     if standardize:  # The data say nothing of a constant column, so predictions ignore it.
         x_scale = np.where(x_scale > 0, x_scale, np.inf)
     else:
         x_shift, x_scale = x_shift * dictionary._shiftable(x.shape[1]), np.ones_like(x_scale)
-    rng = np.random.default_rng(np.asarray(jax.random.key_data(key)))
-    order = rng.permutation(len(x))
-    x = ((x[order] - x_shift) / x_scale).astype(dtype)
-    y = ((y[order] - y_shift) / np.where(y_scale > 0, y_scale, 1)).astype(dtype)
+    x = standardised(x, x_shift, x_scale)
+    y = standardised(y, y_shift, np.where(y_scale > 0, y_scale, np.inf))
+    rng = np.random.default_rng(jax.device_get(jax.random.key_data(key)))
+    order = rng.permutation(n)
 
-    trainer = Trainer(x, y, rng, batch_size, (loss, refit))
-    solver = Exact(x, y) if rank is None else LowRank(x, y, rank)
+    def shuffled(count: int) -> tuple[Array, Array]:
+        rows = np.resize(order, count)
+        return _taken(x, rows), _taken(y, rows)
+
+    start = first_trial(dictionary, shuffled(_SCREENED_ROWS)[0], n)
+    padded = shuffled(max(_SCREENED_ROWS, 2 ** (n - 1).bit_length()))
+    trainer = Trainer(*padded, n, rng, int(batch_size), (loss, refit), optimizer)
+    score, screen = (
+        Scorer(solver, *shuffled(n)),
+        Scorer(Cholesky(), *shuffled(min(n, _SCREENED_ROWS))),
+    )
     with progress_bar(None, "subsets", progress) as bar:
-        searcher = Search(trainer, solver, steps, criterion, bar)
+        searcher = Search(trainer, score, screen, steps, criterion, bar)
         if l1 is not None:
-            searcher.at_penalty(first_trial(dictionary, x), l1)
+            searcher.at_penalty(start, l1)
         elif search == "path":
-            searcher.along_path(first_trial(dictionary, x))
+            searcher.along_path(start)
         else:
-            searcher.over_subsets(first_trial(dictionary, x))
+            searcher.over_subsets(start)
     winner, trial = searcher.best
-    if not np.isfinite(winner.code_length):
-        raise ValueError(
-            "No subset of `kernel` gave a positive definite Gram matrix. Check that its terms "
-            "are valid kernels, and finite on standardised x."
-        )
+    _check_solved(np.isfinite(winner.code_length))
 
-    # Small batches hold few near neighbours, and so mistake fine structure for noise.
-    survivors = trial.pruned()
-    if len(x) > batch_size:
-        trainer = Trainer(x, y, rng, _LAST_BATCH * batch_size, (refit, refit))
-        survivors = trainer.refit(survivors, -(-2 * steps // 3))
-    pruned, nugget = survivors.settled()
-    solution = solver.solve(pruned, float(nugget))
+    if n > batch_size:
+        (trial,) = trainer.refit([trial], 2 * steps, close=True)
+    chosen, nugget = trial.settled()
+    ridge, left_out, sound = solved(solver, chosen, score.x, score.y, np.asarray(nugget))
+    left_out, sound = jax.device_get((left_out, sound))
+    _check_solved(sound)
+    if ridge._float64 and device_of(ridge).platform == "cpu":
+        ridge = jax.device_get(ridge)  # In NumPy they keep their digits through 32-bit mode.
+    size = most_candidates(len(chosen.terms), search if l1 is None else None)
     return Model(
-        _in_place(pruned, winner.kernel),
-        tuple(candidate for candidate, _ in searcher.found),
-        solution.ridge,
+        chosen,
+        stacked_path([candidate for candidate, _ in searcher.found], size),
+        dataclasses.replace(ridge, kernel=chosen),
         x_shift,
         x_scale,
-        y_shift.reshape(outputs),
+        (y_shift + y_scale * left_out.intercept).reshape(outputs),
         y_scale.reshape(outputs),
-        _calibration(solution).reshape(outputs),
+        _calibration(left_out).reshape(outputs),
+        schema,
     )
+
+
+def check_standardised(kernel: Kernel | None, standardize: bool) -> None:
+    """Refuse a default dictionary on inputs in their own units, which its lengthscales miss."""
+    if kernel is None and not standardize:
+        raise ValueError(
+            "The default dictionary needs standardised x. With `standardize=False`, pass a "
+            "`kernel` whose lengthscales suit the data's own units."
+        )
 
 
 def default_dictionary(width: int) -> Dictionary:
@@ -192,18 +222,28 @@ def _check_search(dictionary: Dictionary, l1: float | None, search: str, criteri
         )
 
 
-def _in_place(pruned: Dictionary, whole: Dictionary) -> Dictionary:
-    """`whole` with its surviving terms and weights replaced by those of `pruned`."""
-    theta, terms = np.zeros_like(whole.theta), list(whole.terms)
-    for place, weight, term in zip(
-        np.flatnonzero(whole.theta), pruned.theta, pruned.terms, strict=True
-    ):
-        theta[place], terms[place] = weight, term
-    return with_terms(whole, terms, theta)
+def _check_solved(sound: Any) -> None:
+    if not sound:
+        raise ValueError(
+            "No subset of `kernel` gave a positive definite Gram matrix. Check that its terms "
+            "are valid kernels, and finite on standardised x."
+        )
 
 
-def _calibration(solution: Solution) -> Float[np.ndarray, " k"]:
+def _taken(values: Any, rows: np.ndarray) -> Array:
+    """These rows on the device, in the working precision."""
+    if isinstance(values, np.ndarray):
+        return jax.device_put(values[rows].astype(working_dtype()))
+    return _gathered(values, rows)
+
+
+@compiled
+def _gathered(values: Array, rows: Any) -> Array:
+    return values[rows].astype(working_dtype())
+
+
+def _calibration(left_out: LeftOut) -> Float[np.ndarray, " k"]:
     """The least scale at which leave-one-out z-scores have variance ≤ 1 and 95% lie in ±1.96."""
-    z = np.abs(solution.residuals.astype(float)) / np.sqrt(solution.variances)[:, None]
+    z = np.abs(left_out.residuals.astype(float)) / np.sqrt(left_out.variances)[:, None]
     tail = np.quantile(z, 0.95, axis=0, method="higher") / 1.96
     return np.maximum(np.sqrt(np.mean(z**2, axis=0)), tail)

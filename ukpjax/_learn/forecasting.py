@@ -11,17 +11,21 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax import kernels
-from ukpjax._door import AnyArray, as_gaps, as_series, check_count, is_concrete
-from ukpjax._learn.delays import delay_vectors, drifting, examples
-from ukpjax._learn.fitting import fit
-from ukpjax._linalg.products import matmul
+from ukpjax._door import AnyArray, Schema, check_count, described_series, is_concrete
+from ukpjax._learn.delays import delay_vectors, drifting, examples, without_wobble
+from ukpjax._learn.fitting import check_standardised, fit
+from ukpjax._learn.precision import in_float64, working_dtype
+from ukpjax._learn.predictor import Predictor
+from ukpjax._learn.sparse import Sparse
+from ukpjax._linalg.programs import compiled
+from ukpjax._pytrees import Stored
 from ukpjax.kernels import Dictionary, Kernel
 
 _FEWEST_EXAMPLES = 4
 _CHUNK = 256  # Histories rolled out at once.
 
 
-class Forecaster(eqx.Module):
+class Forecaster(Stored):
     """A learned rule for a series' next row, made by `fit_forecaster`. It prints as a formula.
 
     With `z` the delay vector, the next row is the latest one plus
@@ -31,7 +35,7 @@ class Forecaster(eqx.Module):
         kernel: the chosen dictionary, without its dropped terms.
         inputs: the standardised delay vectors of the training series, (n, p).
         weights: the kernel ridge coefficients, in the series' units, (n, d).
-        drift: the mean change in one step, (d,).
+        drift: the intercept, which is about the mean change in one step, (d,).
         shift: the mean delay vector, (p,).
         scale: each of its columns' standard deviation, (p,).
         delay: how many rows a forecast starts from.
@@ -39,7 +43,7 @@ class Forecaster(eqx.Module):
         timed: whether it was fitted with `times`.
     """
 
-    kernel: Dictionary
+    _kernel: Dictionary  # With the dropped terms in their places.
     inputs: Float[np.ndarray, "n p"]
     weights: Float[np.ndarray, "n d"]
     drift: Float[np.ndarray, " d"]
@@ -49,6 +53,11 @@ class Forecaster(eqx.Module):
     delay: int = eqx.field(static=True)
     levels: tuple[int, ...] = eqx.field(static=True)
     timed: bool = eqx.field(static=True)
+    schema: Schema = eqx.field(static=True)
+
+    @property
+    def kernel(self) -> Dictionary:
+        return self._kernel.pruned() if is_concrete(self._kernel) else self._kernel
 
     def forecast(
         self,
@@ -59,13 +68,14 @@ class Forecaster(eqx.Module):
     ) -> Float[AnyArray, "*batch steps d"]:
         """The next `steps` rows, each predicted from the ones before it, in one device loop.
 
-        It computes in float64 in either of JAX's modes. The result is a NumPy float64 array, or
-        a JAX array of the default type under `jit` and `vmap`. Derivatives need
-        `jax.enable_x64()` around the whole transformed call.
+        It computes in float64: on the CPU in JAX's 32-bit mode, unless it is part of a program of
+        yours. The result is a NumPy float64 array, or a JAX array of the default type under `jit`
+        and `vmap`. Derivatives need `jax.enable_x64()` around the whole transformed call.
 
         Args:
             history: (length, d), (length,) for one variable, or a stack (m, length, d). Only the
-                last `delay` rows are read.
+                last `delay` rows are read. A data frame is sorted by its dates, and its columns
+                are matched by name.
             steps: how many rows to predict.
             times: if the fit had them, the time of each row of `history` and then of each row to
                 predict. A stack takes one such vector, or one for each history.
@@ -74,16 +84,15 @@ class Forecaster(eqx.Module):
             (steps, d), or (m, steps, d) for a stack.
         """
         check_count(steps, "steps")
-        stack, stacked = as_series(history, "history", width=len(self.drift), last=self.delay)
         if self.timed != (times is not None):
             fitted, remedy = ("with", "Pass") if self.timed else ("without", "Leave out")
             raise ValueError(f"The forecaster was fitted {fitted} `times`. {remedy} `times` here.")
-        rows = np.shape(history)[int(stacked)]
-        gaps = as_gaps(times, len(stack), rows + steps, "row of `history`, then each step")
-        gaps = None if gaps is None else gaps[:, rows - self.delay :]
+        stack, stacked, gaps, *_ = described_series(
+            history, "history", times=times, schema=self.schema, last=self.delay, steps=steps
+        )
         if gaps is not None and is_concrete(gaps, self):
-            step, regular = float(self.shift[-1]), np.isinf(self.scale[-self.delay :]).all()
-            if regular and not np.allclose(gaps, step, rtol=0.01, atol=0):
+            step = self._regular_step()
+            if step is not None and not np.allclose(gaps, step, rtol=0.01, atol=0):
                 raise ValueError(
                     f"Every step in training was {step:.6g}, so the forecaster knows no other. "
                     "Space `times` by that, or fit it on irregular steps."
@@ -96,17 +105,33 @@ class Forecaster(eqx.Module):
         width = len(self.drift)
         if names is not None and len(names) != width:
             raise ValueError(f"`names` has {len(names)} entries. Pass one per variable: {width}.")
-        names = [f"x{i}" for i in range(width)] if names is None else names
+        names = (self.schema.names or [f"x{i}" for i in range(width)]) if names is None else names
         lags = [f"[t-{lag}]" if lag else "[t]" for lag in range(self.delay - 1)]
         columns = [f"{names[i]}[t]" for i in self.levels]
         columns += [f"Δ{name}{lag}" for lag in lags for name in names]
         columns += [f"gap{lag}" for lag in ["[t+1]", *lags] if self.timed]
-        return f"k = {self.kernel.formula(columns)}\non standardised {', '.join(columns)}"
+        units = "" if (self.scale == 1).all() else "standardised "
+        return f"k = {self.kernel.formula(columns)}\non {units}{', '.join(columns)}"
 
     def __str__(self) -> str:
-        return self.formula() if is_concrete(self) else super().__repr__()
+        single = is_concrete(self) and self.drift.ndim == 1
+        return self.formula() if single else super().__repr__()
 
     __repr__ = __str__
+
+    def _regular_step(self) -> float | None:
+        """The step between the training series' times, if it never varied."""
+        gaps = np.asarray(self.inputs[:, -self.delay :])
+        if np.ptp(gaps) > 0:
+            return None
+        return float(self.shift[-1] + gaps[0, -1])  # Standardised it is 0, and else it is unscaled.
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "kernel" in fields:
+            fields["_kernel"] = fields.pop("kernel")
+            fields["schema"] = Schema.numeric(len(fields["drift"]))
+        return fields
 
 
 def fit_forecaster(
@@ -124,7 +149,8 @@ def fit_forecaster(
 
     The inputs are the latest row, the `delay − 1` changes that led to it and, with `times`, the
     gaps between those rows and to the next. `fit` chooses the kernel and the ridge. It runs in
-    float64 in either of JAX's modes, because noise-free dynamics need ridges far below 1e-7.
+    float64, because noise-free dynamics need ridges far below 1e-7: on the CPU in JAX's 32-bit
+    mode, and on the default device inside `jax.enable_x64()`.
 
     Args:
         series: (length, d), oldest row first; (length,) for one variable; or a stack
@@ -142,14 +168,15 @@ def fit_forecaster(
     check_count(delay, "delay")
     if not is_concrete(series, times):
         raise TypeError("`series` or `times` is traced. Call `fit_forecaster` outside `jit`.")
-    stack = np.asarray(as_series(series, "series")[0], np.float64)
+    check_standardised(kernel, options.get("standardize", True))
+    stack, _, gaps, schema, _ = described_series(series, "series", times=times)
+    stack = without_wobble(np.asarray(stack), schema.eps)
     runs, length, width = stack.shape
     if runs * (length - delay) < _FEWEST_EXAMPLES:
         raise ValueError(
             f"`series` has {length} rows, too few for delay={delay}. Pass at least "
             f"{delay + _FEWEST_EXAMPLES} rows, with time along the rows, or a smaller `delay`."
         )
-    gaps = as_gaps(times, runs, length, "row of `series`")
     if trend not in (None, True, False):
         raise TypeError(f"`trend` must be True, False or None, not {trend!r}.")
     if trend and delay == 1:
@@ -158,15 +185,15 @@ def fit_forecaster(
     levels = tuple(i for i in range(width) if not trending[i])
     x, y = examples(stack, gaps, delay, levels)
     kernel = _default_dictionary(x.shape[1]) if kernel is None else kernel
-    with jax.enable_x64():
+    with in_float64():
         model = fit(x, y, kernel, key=key, batch_size=batch_size, **options)
-    ridge = model.ridge
-    parts: Any = model.kernel.pruned(), ridge.x, ridge.weights * model.y_scale
+    inputs, weights = jax.device_get((model._ridge.x, model._ridge.weights))
+    parts: Any = model.kernel, inputs, weights * model.y_scale
     parts += model.y_shift, model.x_shift, model.x_scale
     arrays = jax.tree.leaves(eqx.filter(parts, eqx.is_inexact_array))
     with np.errstate(over="ignore", invalid="ignore"):  # A constant column's scale is infinite.
         rounding = tuple(np.asarray(np.nan_to_num(a - a.astype(np.float32))) for a in arrays)
-    fields: Any = (*parts, rounding, int(delay), levels, times is not None)
+    fields: Any = (*parts, rounding, int(delay), levels, times is not None, schema)
     return Forecaster(*fields)
 
 
@@ -178,12 +205,18 @@ def _default_dictionary(width: int) -> Dictionary:
 
 
 def _predict(forecaster: Forecaster, stack: Any, gaps: Any, steps: int) -> Any:
-    dtype = jax.dtypes.canonicalize_dtype(np.float64)
-    with jax.enable_x64():
-        result = _roll_out(forecaster, stack, gaps, steps)
-        if is_concrete(result):
-            return np.array(result)
-        return result if dtype == np.float64 else _without_derivative(result.astype(dtype))
+    dtype = working_dtype()
+    with in_float64():
+        result = _roll_out(forecaster, stack, gaps, int(steps))
+        if not is_concrete(result):
+            return result if dtype == np.float64 else _without_derivative(result.astype(dtype))
+    result = np.array(jax.device_get(result))
+    if len(lost := np.flatnonzero(~np.isfinite(result).all(axis=(0, 2)))):
+        raise ValueError(
+            f"The forecast grows without bound, and overflows at step {lost[0] + 1}. Ask for fewer "
+            "`steps`, or check that `history` is in the units of the training series."
+        )
+    return result
 
 
 @jax.custom_jvp
@@ -200,7 +233,7 @@ def _refuse_derivative(primals: Any, tangents: Any) -> Any:
     )
 
 
-def _in_float64(forecaster: Forecaster) -> Forecaster:
+def _unrounded(forecaster: Forecaster) -> Forecaster:
     """Undo the rounding to float32 of a forecaster that was an argument of a 32-bit `jit`.
 
     With a tiny ridge the weights are huge and nearly cancel, so that rounding would ruin them.
@@ -213,9 +246,10 @@ def _in_float64(forecaster: Forecaster) -> Forecaster:
     return eqx.combine(jax.tree.unflatten(structure, arrays), rest)
 
 
-@eqx.filter_jit
+@compiled
 def _roll_out(forecaster: Forecaster, stack: Array, gaps: Array | None, steps: int) -> Array:
-    rule = _in_float64(forecaster)
+    rule = _unrounded(forecaster)
+    predictor = Predictor(Sparse(rule._kernel), rule.inputs, rule.weights)
 
     def from_history(start: tuple[Array, Array | None]) -> Array:
         history, gaps = start
@@ -223,8 +257,8 @@ def _roll_out(forecaster: Forecaster, stack: Array, gaps: Array | None, steps: i
         def step(window: Array, i: Array) -> tuple[Array, Array]:
             near = None if gaps is None else lax.dynamic_slice_in_dim(gaps, i, rule.delay)[None]
             z = delay_vectors(window[None], near, rule.levels, jnp)
-            cross = rule.kernel((z - rule.shift[None]) / rule.scale[None], rule.inputs)
-            row = window[-1] + rule.drift + matmul(cross, rule.weights)[0]
+            change, _ = predictor.moments((z - rule.shift[None]) / rule.scale[None])
+            row = window[-1] + rule.drift + change[0]
             return jnp.vstack([window[1:], row]), row
 
         return lax.scan(step, history.astype(np.float64), jnp.arange(steps))[1]

@@ -7,19 +7,20 @@ scale of K, and all are differentiable in the kernel, `x`, `y` and `nugget`.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax._door import as_examples, check_key, check_not_negative, is_concrete
-from ukpjax._learn.units import without_offset
-from ukpjax._linalg.factorisations import cholesky, inverse, solve_triangular
-from ukpjax._linalg.products import matmul
+from ukpjax._learn.units import as_scalar, without_offset
+from ukpjax._linalg.products import add_diagonal, matmul
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels._base import Kernel, as_kernel
+from ukpjax.solvers import Cholesky
+from ukpjax.solvers.cholesky import Triangle
 
 Scalar = Float[Array, ""]
 Gram = Float[Array, "n n"]
@@ -101,8 +102,8 @@ def _checked(
     if key is not None:
         check_key(key)
     kernel = as_kernel(kernel)
-    value = _evaluate(of_gram, kernel, without_offset(x, kernel), y, jnp.asarray(nugget), key)
-    if is_concrete(value) and not jnp.isfinite(value):
+    value = _evaluate(of_gram, kernel, without_offset(x, kernel), y, as_scalar(nugget), key)
+    if is_concrete(value) and not np.isfinite(jax.device_get(value)):
         raise ValueError(
             f"The Gram matrix plus nugget={nugget} is not positive definite in {value.dtype}. "
             "Raise `nugget`, compute in float64, or check that the kernel is valid."
@@ -110,40 +111,15 @@ def _checked(
     return value
 
 
-@eqx.filter_jit
+@compiled
 def _evaluate(
     of_gram: Loss, kernel: Kernel, x: Array, y: Array, nugget: Array, key: PRNGKeyArray | None
 ) -> Scalar:
     if key is not None:
         order = jax.random.permutation(key, len(x))
         x, y = x[order], y[order]
-    gram = _with_nugget(kernel, x, nugget)
+    gram = add_diagonal(kernel(x), nugget)
     return of_gram(gram, y.astype(gram.dtype))
-
-
-def _with_nugget(kernel: Kernel, x: Array, nugget: Array) -> Gram:
-    gram = kernel(x)
-    return gram + nugget.astype(gram.dtype) * jnp.eye(len(x), dtype=gram.dtype)
-
-
-def one_of(
-    losses: tuple[Loss, Loss], second: Array, kernel: Kernel, x: Array, y: Array, nugget: Array
-) -> Scalar:
-    """The first or the second loss. Two of this module's share the kernel's compiled code."""
-    forms: dict[Loss, Loss] = {
-        rho: _rho,
-        half_batch_error: _half_batch_error,
-        leave_one_out_error: _leave_one_out_error,
-        marginal_likelihood: _marginal_likelihood,
-    }
-    if all(loss in forms for loss in losses):
-        gram = _with_nugget(kernel, x, nugget)
-        branches = [partial(forms[loss], gram, y) for loss in losses]
-    else:
-        branches = [partial(loss, kernel, x, y, nugget=nugget) for loss in losses]
-    if losses[0] is losses[1]:
-        return branches[0]()
-    return jax.lax.cond(second, branches[1], branches[0])
 
 
 def _unit(y: Targets) -> Targets:
@@ -155,11 +131,19 @@ def _nonzero(denominator: Array) -> Array:
     return jnp.where(denominator == 0, 1, denominator)
 
 
-def _innovations(gram: Gram, y: Targets) -> tuple[Gram, Targets, Targets]:
-    """L, z = L⁻¹y, and z with the half's rows zeroed. The half's own factor is L's first block."""
-    factor = cholesky(gram)
-    z = solve_triangular(factor, y)
-    return factor, z, jnp.where(jnp.arange(len(y))[:, None] < len(y) // 2, 0, z)
+def _factored(gram: Gram) -> Triangle:
+    """By Cholesky's method, whose factor holds that of the half as its first block."""
+    return Cholesky().factor(gram, jnp.zeros((), gram.dtype))
+
+
+def _late(whitened: Targets) -> Targets:
+    """L⁻¹y with the half's rows zeroed."""
+    return jnp.where(jnp.arange(len(whitened))[:, None] < len(whitened) // 2, 0, whitened)
+
+
+def late_share(whitened: Targets) -> Scalar:
+    """ρ, from L⁻¹y."""
+    return jnp.sum(_late(whitened) ** 2) / _nonzero(jnp.sum(whitened**2))
 
 
 def _rho(gram: Gram, y: Targets) -> Scalar:
@@ -168,18 +152,17 @@ def _rho(gram: Gram, y: Targets) -> Scalar:
 
 @jax.custom_jvp
 def _rho_in_range(gram: Gram, y: Targets) -> Scalar:
-    _, z, late = _innovations(gram, y)
-    return jnp.sum(late**2) / _nonzero(jnp.sum(z**2))
+    return late_share(_factored(gram).whiten(y))
 
 
 @_rho_in_range.defjvp
 def _rho_jvp(primals: tuple[Gram, Targets], tangents: tuple[Gram, Targets]) -> tuple[Array, Array]:
-    factor, z, late = _innovations(*primals)
-    energy = _nonzero(jnp.sum(z**2))
-    value = jnp.sum(late**2) / energy
+    factor = _factored(primals[0])
+    z = factor.whiten(primals[1])
+    late, energy, value = _late(z), _nonzero(jnp.sum(z**2)), late_share(z)
     # v = K_c⁻¹y_c padded with zeros, and u = v + w = K_b⁻¹y_b. In terms of w, the derivative
     # (vvᵀ − (1 − ρ)uuᵀ)/‖z‖² does not cancel when ρ is small.
-    both = solve_triangular(factor, jnp.hstack([z - late, late]), transpose=True)
+    both = factor.unwhiten(jnp.hstack([z - late, late]))
     v, w = jnp.split(both, 2, axis=1)
     u = v + w
     by_gram = matmul(jnp.hstack([value * u - w, -v]) / energy, jnp.hstack([u, w]).T)
@@ -189,14 +172,13 @@ def _rho_jvp(primals: tuple[Gram, Targets], tangents: tuple[Gram, Targets]) -> t
 
 def _half_batch_error(gram: Gram, y: Targets) -> Scalar:
     y, half = _unit(y), len(y) // 2
-    factor = cholesky(gram[:half, :half])
-    weights = solve_triangular(factor, solve_triangular(factor, y[:half]), transpose=True)
+    weights = _factored(gram[:half, :half]).solve(y[:half])
     residuals = y[half:] - matmul(gram[half:, :half], weights)
     return jnp.sum(residuals**2) / _nonzero(jnp.sum(y[half:] ** 2))
 
 
 def _leave_one_out_error(gram: Gram, y: Targets) -> Scalar:
-    y, precision = _unit(y), inverse(gram)
+    y, precision = _unit(y), _factored(gram).inverse()
     residuals = matmul(precision, y) / jnp.diagonal(precision)[:, None]
     return jnp.sum(residuals**2) / _nonzero(jnp.sum(y**2))
 
@@ -207,10 +189,10 @@ def gaussian_code(energies: Float[Array, "... k"], log_determinant: Array, n: in
     return jnp.mean(jnp.where(energies == 0, 0, nats), axis=-1)
 
 
-def _likelihood_terms(gram: Gram, y: Targets) -> tuple[Gram, Targets, Scalar]:
-    factor, z, _ = _innovations(gram, y)
-    log_determinant = 2 * jnp.sum(jnp.log(jnp.diagonal(factor)))
-    return factor, z, gaussian_code(jnp.sum(z**2, axis=0), log_determinant, len(y))
+def _likelihood_terms(gram: Gram, y: Targets) -> tuple[Triangle, Targets, Scalar]:
+    factor = _factored(gram)
+    z = factor.whiten(y)
+    return factor, z, gaussian_code(jnp.sum(z**2, axis=0), factor.logdet(), len(y))
 
 
 @jax.custom_jvp
@@ -226,8 +208,17 @@ def _marginal_likelihood_jvp(
     n, k = y.shape
     factor, z, value = _likelihood_terms(gram, y)
     energies = jnp.sum(z**2, axis=0)
-    weights = solve_triangular(factor, z, transpose=True)
+    weights = factor.unwhiten(z)
     by_y = weights / (k * _nonzero(energies))
     informative = jnp.mean((energies != 0).astype(y.dtype))
-    by_gram = 0.5 * (informative / n * inverse(gram) - matmul(by_y, weights.T))
+    by_gram = 0.5 * (informative / n * factor.inverse() - matmul(by_y, weights.T))
     return value, jnp.sum(by_gram * tangents[0]) + jnp.sum(by_y * tangents[1])
+
+
+# Each of our losses as a function of the Gram matrix, with its nugget, and the targets.
+ON_GRAM: dict[Loss, Callable[[Gram, Targets], Scalar]] = {
+    rho: _rho,
+    half_batch_error: _half_batch_error,
+    leave_one_out_error: _leave_one_out_error,
+    marginal_likelihood: _marginal_likelihood,
+}

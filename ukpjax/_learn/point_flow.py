@@ -7,30 +7,33 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax._door import (
     AnyArray,
-    as_examples,
-    as_queries,
+    Schema,
     check_count,
     check_key,
     check_positive,
+    described_examples,
     is_concrete,
 )
+from ukpjax._learn.loop import ranked_rows
 from ukpjax._learn.losses import rho
-from ukpjax._learn.units import shift_and_scale
-from ukpjax._linalg.factorisations import cholesky, solve_triangular
+from ukpjax._learn.units import shift_and_scale, standardised
 from ukpjax._linalg.products import matmul
+from ukpjax._linalg.programs import compiled
+from ukpjax._pytrees import Stored
 from ukpjax.kernels import Dictionary, Gaussian, Kernel, Polynomial
 from ukpjax.kernels._base import as_kernel
+from ukpjax.solvers import Cholesky
 
 _CHUNK = 4096  # Rows carried at once.
 _LENGTHSCALES = np.geomspace(0.03, 2.0, 16)
 _PILOT_BATCHES = 12
 
 
-class PointFlow(eqx.Module):
+class PointFlow(Stored):
     """A learned deformation of the input space, made by `flow_points`.
 
     It centres and scales a row, then for each step `t` moves it by
@@ -52,6 +55,7 @@ class PointFlow(eqx.Module):
     shift: Float[np.ndarray, " d"]
     scale: Float[np.ndarray, ""]
     history: Float[Array, " steps"]
+    schema: Schema = eqx.field(static=True)
 
     def __call__(self, row: Float[ArrayLike, "..."]) -> Float[Array, " d"]:
         """`transform` for a single row."""
@@ -63,7 +67,7 @@ class PointFlow(eqx.Module):
         """Carry rows along the flow, whether or not it was trained on them. Differentiable.
 
         Args:
-            x: rows with the columns of the training rows.
+            x: rows with the columns of the training rows. A data frame's are matched by name.
             steps: how far to go; all the way by default. With 0, rows are only centred and scaled.
         """
         total = len(self.anchors)
@@ -73,9 +77,24 @@ class PointFlow(eqx.Module):
             raise ValueError(
                 f"`steps` is {steps}, but the flow has only {total}. Pass at most that."
             )
-        x = (as_queries(x, len(self.shift)) - self.shift[None]) / self.scale
-        taken = np.arange(total) < steps
-        return _carry(self.kernel, self.anchors, self.weights, taken, x)
+        x = standardised(self.schema.rows(x), self.shift, self.scale.reshape(1))
+        moved, finite = _carry(self.kernel, self.anchors, self.weights, np.arange(total) < steps, x)
+        if is_concrete(finite) and not jax.device_get(finite):
+            raise ValueError(
+                f"Some rows of `x` lie too far from the training rows for {moved.dtype}. "
+                "Check their units."
+            )
+        return moved
+
+    def __repr__(self) -> str:
+        if not is_concrete(self) or self.anchors.ndim != 3:
+            return super().__repr__()
+        steps, _, width = self.anchors.shape
+        return f"PointFlow({steps:,} steps in {width} dimensions, under {self.kernel})"
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        return {"schema": Schema.numeric(len(fields["shift"]))} | fields
 
 
 def flow_points(
@@ -115,11 +134,11 @@ def flow_points(
     check_key(key)
     check_positive(step_size, "step_size")
     check_positive(nugget, "nugget")
-    x, y = as_examples(x, y)
+    x, y, schema, outputs = described_examples(x, y)
     if not is_concrete(x, y):
         raise TypeError("`x` or `y` is traced. Call `flow_points` outside `jit` and `grad`.")
     dtype = jnp.result_type(x)
-    (points, shift, scale), (targets, _, _) = _normalised(x), _normalised(y)
+    (points, shift, scale), (targets, _, _) = _normalised(x, schema), _normalised(y, outputs)
     data = jnp.asarray(points, dtype), jnp.asarray(targets, dtype)
     size, pilot_key, key = min(batch_size, len(x)), *jax.random.split(key)
     if kernel is None:
@@ -128,20 +147,19 @@ def flow_points(
     kernel = as_kernel(kernel)
     moves = step_size * np.cos(np.pi / 2 * np.arange(steps) / steps)
     anchors, weights, history = _flow(kernel, *data, np.asarray(nugget), moves, key, size)
-    if not np.isfinite(weights).all():
+    if not jnp.isfinite(weights).all():
         raise ValueError(
             f"A Gram matrix plus nugget={nugget} is not positive definite in {dtype}. "
             "Raise `nugget`, or check that `kernel` is valid."
         )
-    return PointFlow(kernel, anchors, weights, shift, scale, history)
+    return PointFlow(kernel, anchors, weights, shift, scale, history, schema)
 
 
-def _normalised(rows: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _normalised(rows: Any, schema: Schema) -> tuple[Any, np.ndarray, np.ndarray]:
     """Centred rows of mean squared norm 1, with the shift and the scale."""
-    rows = np.asarray(rows, np.float64)
-    shift, spreads = shift_and_scale(rows)
+    shift, spreads = shift_and_scale(rows, schema.eps)
     scale = np.asarray(np.hypot.reduce(spreads) or 1.0)
-    return (rows - shift) / scale, shift, scale
+    return standardised(rows, shift, scale.reshape(1)), shift, scale
 
 
 def _default_kernel(lengthscale: Any) -> Kernel:
@@ -149,18 +167,14 @@ def _default_kernel(lengthscale: Any) -> Kernel:
     return Dictionary(terms, np.sqrt([1.0, 2.0, 2.0]))
 
 
-def _batch(key: PRNGKeyArray, n: int, size: int) -> Int[Array, " size"]:
-    return lax.top_k(jax.random.uniform(key, (n,), jnp.float32), size)[1]
-
-
-@eqx.filter_jit
+@compiled
 def _score_lengthscales(
     x: Array, y: Array, nugget: AnyArray, key: PRNGKeyArray, size: int
 ) -> Array:
     """The mean ρ of a Gaussian kernel at each of `_LENGTHSCALES`, on the same batches."""
 
     def on_batch(key: PRNGKeyArray) -> Array:
-        rows = _batch(key, len(x), size)
+        rows = ranked_rows(key, len(x), (size,))
         return lax.map(
             lambda scale: rho(Gaussian(scale), x[rows], y[rows], nugget=nugget), _LENGTHSCALES
         )
@@ -168,7 +182,7 @@ def _score_lengthscales(
     return lax.map(on_batch, jax.random.split(key, _PILOT_BATCHES)).mean(axis=0)
 
 
-@eqx.filter_jit
+@compiled
 def _flow(
     kernel: Kernel,
     x: Array,
@@ -178,15 +192,12 @@ def _flow(
     key: PRNGKeyArray,
     size: int,
 ) -> tuple[Array, Array, Array]:
-    ridge = nugget.astype(x.dtype) * jnp.eye(size, dtype=x.dtype)
-
     def step(points: Array, draw: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, ...]]:
-        move, rows = draw[0], _batch(draw[1], len(x), size)
+        move, rows = draw[0], ranked_rows(draw[1], len(x), (size,))
         anchors = points[rows]
         value, slope = jax.value_and_grad(rho, 1)(kernel, anchors, y[rows], nugget=nugget)
         gram = kernel(points, anchors)
-        factor = cholesky(gram[rows] + ridge)
-        weights = -solve_triangular(factor, solve_triangular(factor, slope), transpose=True)
+        weights = -Cholesky().factor(gram[rows], jnp.asarray(nugget, x.dtype)).solve(slope)
         field = matmul(gram, weights)
         farthest = jnp.linalg.norm(field, axis=1).max()
         rate = move / jnp.where(farthest == 0, 1, farthest)
@@ -196,8 +207,10 @@ def _flow(
     return lax.scan(step, x, draws)[1]  # type: ignore[return-value]
 
 
-@eqx.filter_jit
-def _carry(kernel: Kernel, anchors: Array, weights: Array, taken: AnyArray, x: Array) -> Array:
+@compiled
+def _carry(
+    kernel: Kernel, anchors: Array, weights: Array, taken: AnyArray, x: Array
+) -> tuple[Array, Array]:
     @jax.checkpoint
     def step(rows: Array, move: tuple[Array, Array, Array]) -> tuple[Array, None]:
         anchors, weights, taken = move
@@ -207,4 +220,5 @@ def _carry(kernel: Kernel, anchors: Array, weights: Array, taken: AnyArray, x: A
     padded = jnp.pad(x.astype(anchors.dtype), ((0, -len(x) % count), (0, 0)))
     chunks = padded.reshape(count, len(padded) // count, x.shape[1])
     moved = lax.map(lambda rows: lax.scan(step, rows, (anchors, weights, taken))[0], chunks)
-    return moved.reshape(padded.shape)[: len(x)]
+    moved = moved.reshape(padded.shape)[: len(x)]
+    return moved, jnp.isfinite(moved).all()

@@ -9,29 +9,33 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._door import AnyArray, as_examples, as_queries, check_not_negative, is_concrete
+from ukpjax import solvers
+from ukpjax._door import AnyArray, Schema, check_not_negative, described_examples, is_concrete
 from ukpjax._learn.losses import NUGGET
-from ukpjax._learn.units import offset_of
+from ukpjax._learn.precision import in_float64, working_dtype
+from ukpjax._learn.predictor import Predictor
+from ukpjax._learn.sparse import Sparse
+from ukpjax._learn.units import as_scalar, offset_of, without_offset
 from ukpjax._linalg.devices import check_memory, device_of
-from ukpjax._linalg.factorisations import cholesky, solve_triangular
-from ukpjax._linalg.products import matmul
+from ukpjax._linalg.programs import compiled
+from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import Kernel, as_kernel
+from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.solvers import Factorisation, Solver
 
-# Queries are padded to one of these sizes, so that predicting compiles only a few times.
-_CHUNKS = (16, 256, 4096)
 _MATRICES_AT_ONCE = 6
 
 
-class KernelRidge(eqx.Module):
+class KernelRidge(Stored):
     """The predictor `kernel(· − shift, x) @ weights`. Build one with `kernel_ridge`.
 
     Attributes:
         kernel: The kernel.
         x: The training rows, or the landmarks of a low-rank fit, less `shift`.
         weights: (K + nugget·I)⁻¹ y, (m,) or (m, k).
-        whitener: A matrix A with σ²(q) = k(q, q) − ‖A k(x, q)‖²; for an exact fit, the inverse
-            of the Cholesky factor.
+        whitener: A matrix A with σ²(q) = k(q, q) − ‖A k(x, q)‖²; for an exact fit by Cholesky's
+            method, the inverse of the factor.
         nugget: The ridge.
         norm: √(yᵀ (K + nugget·I)⁻¹ y) for each output, which estimates the target's RKHS norm.
         shift: An offset that the kernel ignores, and that float32 would lose digits to.
@@ -45,6 +49,7 @@ class KernelRidge(eqx.Module):
     norm: Float[AnyArray, "..."]
     shift: Float[AnyArray, " d"]
     _float64: bool = eqx.field(static=True)  # Outlives a cast of the arrays by a 32-bit `jit`.
+    schema: Schema = eqx.field(static=True)
 
     @overload
     def predict(self, x: ArrayLike, *, return_std: Literal[False] = False) -> Array: ...
@@ -55,15 +60,13 @@ class KernelRidge(eqx.Module):
 
             σ²(q) = k(q, q) − k(q, X) (K + nugget·I)⁻¹ k(X, q)
 
-        σ is in the kernel's own scale and leaves out the noise; `fit` calibrates it.
+        σ is in the kernel's own scale and leaves out the noise; `fit` calibrates it. A data
+        frame's columns are matched by name.
         """
-        with precision_of(self, x):
-            queries = as_queries(x, self.x.shape[1])
-            shift = np.asarray(self.shift) if is_concrete(self.shift) else self.shift
-            mean, variance = moments(self, queries - shift[None], return_std)
-            if not return_std:
-                return jnp.asarray(mean)
-            return jnp.asarray(mean), jnp.asarray(root(variance))
+        rows = self.schema.rows(x)
+        with self._precision(rows):
+            mean, variance = self._moments(rows, self.shift, np.ones(rows.shape[1]), return_std)
+            return jax.device_put((mean, root(variance)) if return_std else mean)
 
     def error_bound(self, x: ArrayLike, *, norm: ArrayLike | None = None) -> Array:
         """σ(q)·‖u‖, which bounds |u(q) − prediction| if y holds noise-free values of u.
@@ -77,6 +80,42 @@ class KernelRidge(eqx.Module):
             self.norm if norm is None else norm
         )
 
+    def __repr__(self) -> str:
+        if not is_concrete(self) or self.nugget.ndim:
+            return super().__repr__()
+        rows, width = self.x.shape
+        return f"KernelRidge({self.kernel}, on {rows:,} × {width}, nugget={float(self.nugget):.3g})"
+
+    def _moments(
+        self, rows: Any, shift: Any, scale: Any, with_variance: bool, *, sparse: bool = False
+    ) -> tuple[Any, Any]:
+        """`Predictor.at`. With `sparse`, the kernel is a dictionary that may have dropped terms."""
+        kernel = Sparse(self.kernel) if sparse else self.kernel  # type: ignore[arg-type]
+        if isinstance(self.x, np.ndarray) and self._float64 and is_concrete(rows):
+            rows = jax.device_get(rows)  # They join the model on the host.
+        whitener = self.whitener if with_variance else None
+        return Predictor(kernel, self.x, self.weights, whitener).at(rows, shift, scale)
+
+    def _precision(self, rows: Any) -> contextlib.AbstractContextManager:
+        """A scope in which a float64 fit is evaluated in float64, as its large weights need."""
+        kept = self.weights.dtype == np.float64
+        if not self._float64 or (kept and working_dtype() == np.float64):
+            return contextlib.nullcontext()
+        if not kept or not is_concrete(rows):
+            raise ValueError(
+                "This model was fitted in float64, but it or `x` has been traced or put on a "
+                "device in 32-bit mode. Put `with jax.enable_x64():` around the whole call."
+            )
+        return in_float64()
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "schema" in fields:
+            return fields
+        large = [] if fields["_float64"] else ["x", "weights", "whitener"]
+        placed = {name: jax.device_put(fields[name]) for name in large}
+        return fields | placed | {"schema": Schema.numeric(fields["x"].shape[1])}
+
 
 def kernel_ridge(
     kernel: Kernel,
@@ -84,19 +123,30 @@ def kernel_ridge(
     y: Float[ArrayLike, "n ..."],
     *,
     nugget: ArrayLike = NUGGET,
+    method: str = "auto",
 ) -> KernelRidge:
     """Solve (K + nugget·I) weights = y, on the data as they come. It is differentiable.
+
+    Args:
+        kernel: A kernel, or a function `(x, y) -> Gram matrix`.
+        x: Inputs, one row each.
+        y: Targets, (n,) or (n, k).
+        nugget: The ridge.
+        method: `"cholesky"`, which `"auto"` takes, or `"eigh"`. For `kernels.Linear()`,
+            `"covariance"` is linear in n; the result then has one row of `x` for each column.
 
     Raises:
         ValueError: If the matrix is not positive definite. Under `jit` the result is then NaN.
     """
     check_not_negative(nugget, "nugget")
-    flat = np.ndim(y) == 1
-    x, y = as_examples(x, y, minimum=1)
-    check_exact_fits(len(x), jax.dtypes.canonicalize_dtype(x.dtype))
-    shift = offset_of(x, kernel := as_kernel(kernel))
-    ridge = _exact(kernel, x - shift[None], y[:, 0] if flat else y, jnp.asarray(nugget), shift)
-    if is_concrete(ridge) and not np.isfinite(ridge.weights).all():
+    flat, kernel = np.ndim(y) == 1, as_kernel(kernel)
+    x, y, schema, _ = described_examples(x, y, minimum=1)
+    task = solvers.Task(kernel, *x.shape)
+    solver = solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
+    check_solve_fits(solver, x, jax.dtypes.canonicalize_dtype(x.dtype))
+    gram, shift = Gram(kernel, without_offset(x, kernel)), offset_of(x, kernel)
+    ridge, finite = _solved(solver, gram, y, as_scalar(nugget), shift, schema, flat)
+    if is_concrete(finite) and not jax.device_get(finite):
         raise ValueError(
             f"The Gram matrix plus nugget={nugget} is not positive definite in "
             f"{ridge.weights.dtype}. Raise `nugget`, or compute in float64."
@@ -104,95 +154,48 @@ def kernel_ridge(
     return ridge
 
 
-def check_exact_fits(n: int, dtype: np.dtype, memory_limit: int | None = None) -> None:
-    """Refuse an exact solve whose n × n matrices would not fit in memory."""
-    check_memory(
-        _MATRICES_AT_ONCE * n**2 * dtype.itemsize,
-        f"An exact fit to the {n:,} rows of `x`",
-        "Call `fit` with `rank=2048` for a Nyström fit, which is linear in the rows.",
-        device_of(None),
-        memory_limit,
+def check_solve_fits(solver: Solver, x: Any, dtype: np.dtype, limit: int | None = None) -> None:
+    """Refuse a solve whose n × n matrices would not fit in memory."""
+    if not solver.thin:
+        check_memory(
+            _MATRICES_AT_ONCE * len(x) ** 2 * dtype.itemsize,
+            f"An exact fit to the {len(x):,} rows of `x`",
+            "Call `fit` with `rank=2048` for a Nyström fit, which is linear in the rows.",
+            device_of(x),
+            limit,
+        )
+
+
+@compiled
+def _solved(
+    solver: Solver, gram: Gram, y: Array, nugget: Array, shift: Array, schema: Schema, flat: bool
+) -> tuple[KernelRidge, Array]:
+    factor, y = solver(gram, nugget), y.astype(gram.x.dtype)
+    ridge = ridge_from(gram.kernel, solver.support(gram), factor, y[:, 0] if flat else y, schema)
+    ridge = eqx.tree_at(lambda r: r.shift, ridge, shift)
+    return ridge, jnp.isfinite(ridge.weights).all() & jnp.isfinite(ridge.norm).all()
+
+
+def ridge_from(
+    kernel: Kernel, support: Array, factor: Factorisation, y: Array, schema: Schema
+) -> KernelRidge:
+    """The predictor of `y`, (n,) or (n, k), from a factorisation of its Gram matrix."""
+    columns, outputs = y.reshape(len(y), -1), y.shape[1:]
+    weights, whitener = factor.posterior(columns)
+    whitened = factor.whiten(columns)
+    size = jax.lax.stop_gradient(jnp.abs(whitened).max(axis=0, keepdims=True))
+    size = jnp.where(size > 0, size, 1)  # The squares of large targets would overflow.
+    norm = (size[0] * safe_sqrt(jnp.square(whitened / size).sum(axis=0))).reshape(outputs)
+    shift, float64 = jnp.zeros(support.shape[1], np.float32), bool(y.dtype == np.float64)
+    weights = weights.reshape(len(weights), *outputs)
+    return KernelRidge(
+        kernel, support, weights, whitener, factor.ridge, norm, shift, float64, schema
     )
-
-
-@eqx.filter_jit
-def _exact(kernel: Kernel, x: Array, y: Array, nugget: Array, shift: AnyArray) -> KernelRidge:
-    gram = kernel(x)
-    return assembled(kernel, x, solve_ridge(gram, y.astype(gram.dtype), nugget), shift)
-
-
-def assembled(kernel: Kernel, x: Any, solved: Any, shift: Any = None) -> KernelRidge:
-    """The predictor from the four results of `solve_ridge`."""
-    weights, whitener, nugget, norm = solved
-    shift = np.zeros(x.shape[1], np.float32) if shift is None else shift
-    float64 = bool(weights.dtype == np.float64)
-    return KernelRidge(kernel, x, weights, whitener, nugget, norm, shift, float64)
-
-
-def solve_ridge(gram: Array, y: Array, nugget: Array) -> tuple[Array, Array, Array, Array]:
-    """The `weights`, `whitener`, `nugget` and `norm` of an exact `KernelRidge`."""
-    identity, nugget = jnp.eye(len(gram), dtype=gram.dtype), nugget.astype(gram.dtype)
-    factor = cholesky(gram + nugget * identity)
-    z = solve_triangular(factor, y.reshape(len(y), -1))
-    weights = solve_triangular(factor, z, transpose=True).reshape(y.shape)
-    norm = root(jnp.sum(z**2, axis=0)).reshape(y.shape[1:])
-    return weights, solve_triangular(factor, identity), nugget, norm
 
 
 def root(squares: Any) -> Any:
     """The square root, with derivative 0 at 0. NumPy input stays in NumPy."""
-    return np.sqrt(squares) if isinstance(squares, np.ndarray) else safe_sqrt(squares)
+    return np.sqrt(squares) if isinstance(squares, np.ndarray) else _root(squares)
 
 
-def precision_of(ridge: KernelRidge, x: Any) -> contextlib.AbstractContextManager:
-    """A scope in which a float64 fit is evaluated in float64, as its large weights need."""
-    kept = ridge.weights.dtype == np.float64
-    if not ridge._float64 or (kept and jax.dtypes.canonicalize_dtype(np.float64) == np.float64):
-        return contextlib.nullcontext()
-    if not kept or not is_concrete(x):
-        raise ValueError(
-            "This model was fitted in float64, but it or `x` has been traced or put on a device in "
-            "32-bit mode. Put `with jax.enable_x64():` around the whole call."
-        )
-    return jax.enable_x64()
-
-
-def moments(ridge: KernelRidge, queries: Any, with_variance: bool) -> tuple[Any, Any]:
-    """The mean and, if asked, σ², in chunks. They are NumPy arrays unless JAX is tracing."""
-    whitener = ridge.whitener if with_variance else None
-    parts = ridge.kernel, ridge.x, ridge.weights, whitener
-    if not is_concrete(parts, queries):
-        return _traced_moments(parts, queries)
-    queries = np.asarray(queries, ridge.x.dtype)
-    size = next((size for size in _CHUNKS if size >= len(queries)), _CHUNKS[-1])
-    padded = np.resize(queries, (max(1, -(-len(queries) // size)) * size, queries.shape[1]))
-    parts = jax.tree.map(lambda a: jnp.asarray(a) if eqx.is_array(a) else a, parts)
-    chunks = [
-        _chunk_moments(parts, padded[start : start + size]) for start in range(0, len(padded), size)
-    ]
-    # Inside a caller's jit, constant queries give traced results too.
-    join = np.concatenate if is_concrete(chunks) else jnp.concatenate
-    return jax.tree.map(lambda *pieces: join(pieces)[: len(queries)], *chunks)
-
-
-def _traced_moments(parts: tuple, queries: Array) -> tuple[Array, Array | None]:
-    queries, size = jnp.asarray(queries, parts[1].dtype), _CHUNKS[-1]
-    if len(queries) <= size:
-        return _chunk_moments(parts, queries)
-    chunks = jnp.resize(queries, (-(-len(queries) // size), size, queries.shape[1]))
-    results = jax.lax.map(jax.checkpoint(lambda chunk: _chunk_moments(parts, chunk)), chunks)
-    return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(queries)], results)
-
-
-@eqx.filter_jit
-def _chunk_moments(parts: tuple, queries: Any) -> tuple[Array, Array | None]:
-    kernel, x, weights, whitener = parts
-    cross = kernel(x, queries)
-    mean = matmul(cross.T, weights)
-    if whitener is None:
-        return mean, None
-    prior = kernel.diag(queries)
-    # Below the rounding of this difference, a variance of 0 would claim an error of 0.
-    floor = jnp.finfo(prior.dtype).eps * prior
-    variance = jnp.maximum(prior - jnp.sum(matmul(whitener, cross) ** 2, axis=0), floor)
-    return mean, jnp.broadcast_to(variance.reshape(-1, *[1] * (mean.ndim - 1)), mean.shape)
+_root = compiled(safe_sqrt)

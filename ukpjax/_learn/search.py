@@ -1,45 +1,43 @@
-"""The search for the subset of a dictionary with the shortest description."""
+"""The search for the subset of a dictionary with the shortest description.
+
+Each round proposes subsets, and hands them together to the trainer's program and the scorer's.
+"""
 
 import dataclasses
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
-import jax
 import numpy as np
 
 from ukpjax._learn.model import Candidate
-from ukpjax._learn.solvers import Exact, LowRank
-from ukpjax._learn.trial import Trainer, Trial
-from ukpjax.kernels import Dictionary, trainable
+from ukpjax._learn.scores import Scorer
+from ukpjax._learn.trainer import STAGES, Trainer
+from ukpjax._learn.trial import Trial
 
 CRITERIA = {"mdl": "code_length", "rho": "rho_length"}
 
-_PENALTIES = np.geomspace(0.02, 2.0, 12)
+_PENALTIES = np.geomspace(0.02, 2.0, STAGES - 1)
 _DROPS_TRIED = 4  # Terms of the best subset that are each left out of a refit.
-_SCREENED_ROWS = 1024
 
 
-def parameter_count(kernel: Dictionary) -> int:
-    """One weight for each surviving term, plus the term's trainable numbers."""
-    terms = kernel.pruned().terms
-    return len(terms) + sum(a.size for a in jax.tree.leaves(eqx.filter(terms, trainable(terms))))
-
-
-def _candidate(solver: Exact | LowRank, trial: Trial, l1: float | None) -> Candidate:
-    kernel, nugget = trial.settled()
-    nats, rho, nugget = solver.score(kernel, float(nugget))
-    price, terms = float(np.log(len(solver.x))) / 2, int(trial.support.sum())
-    code_length = nats + price * parameter_count(kernel)
-    return Candidate(kernel, nugget, l1, terms, code_length, rho + price * terms)
+def most_candidates(terms: int, search: str | None) -> int:
+    """How many subsets a search can score; None is a single penalty."""
+    if search == "path" and terms > 1:
+        return min(terms, STAGES) + 1 + (2 + _DROPS_TRIED) * (terms - 1)
+    return 2**terms - 1 if search == "exact" else 1
 
 
 @dataclasses.dataclass
 class Search:
-    """Proposes subsets, refits each, and keeps their scores."""
+    """Proposes subsets, refits each, and keeps their scores.
+
+    `screen` scores on few enough rows that trying every term costs little.
+    """
 
     trainer: Trainer
-    solver: Exact | LowRank
+    score: Scorer
+    screen: Scorer
     steps: int
     criterion: str
     bar: Any
@@ -52,61 +50,64 @@ class Search:
     def at_penalty(self, start: Trial, l1: float) -> None:
         """Score the one subset that survives `l1`."""
         *_, trial = self.trainer.flow(start, [(0.0, self.steps), (l1, 2 * self.steps)])
-        self._score(trial.restricted(trial.support), l1)
+        self._try([trial.restricted(trial.support)], [l1])
 
     def along_path(self, start: Trial) -> None:
         """Score each subset on the L1 path, then those that dropping terms leads to."""
         stages = [(0.0, self.steps), *((float(l1), -(-self.steps // 4)) for l1 in _PENALTIES)]
-        for (l1, _), trial in zip(stages, self.trainer.flow(start, stages), strict=False):
-            if not self.found or trial.support.sum() < self.found[-1][0].terms:
-                self._score(trial.restricted(trial.support), l1)
+        path: dict[int, tuple[Trial, float]] = {}
+        for (l1, _), trial in zip(stages, self.trainer.flow(start, stages), strict=True):
+            path.setdefault(trial.support.sum(), (trial.restricted(trial.support), l1))
+        whole, *_ = self._try(*zip(*path.values(), strict=True))
         # At a fixed nugget, ρ often trades a smooth term for a rough one, and the path cannot undo
         # that. So dropped terms get two more chances: as the warm-up left them, and as they began.
-        self._pare(self.found[0][1])
+        self._pare(whole)
         if (lost := start.support & ~self.best[1].support).any():
-            self._pare(self._score(self.best[1].revived(start, lost), None))
+            self._pare(*self._try([self.best[1].revived(start, lost)]))
         while self.best[0].terms > 1:
             before, trial = self.best
-            for place in self._weakest_first(trial)[:_DROPS_TRIED]:
-                self._score(trial.without(place), None)
-                if self.best[0] is not before:
-                    break
-            else:
+            weakest, *others = (trial.without(place) for place in self._weakest_first(trial)[0])
+            self._try([weakest])
+            if self.best[0] is before:
+                self._try(others[: _DROPS_TRIED - 1])
+            if self.best[0] is before:
                 return
 
     def over_subsets(self, start: Trial) -> None:
         """Score every non-empty subset."""
         (trial,) = self.trainer.flow(start, [(0.0, self.steps)])
-        for support in itertools.product([True, False], repeat=len(trial.support)):
-            if any(support):
-                self._score(trial.restricted(np.array(support)), None)
+        *supports, _ = itertools.product([True, False], repeat=len(trial.support))
+        for first in range(0, len(supports), 8):  # In rounds, for the progress bar.
+            self._try([trial.restricted(np.array(kept)) for kept in supports[first : first + 8]])
 
-    def _score(self, trial: Trial, l1: float | None) -> Trial:
-        trial = self.trainer.refit(trial, self.steps)
-        self.found.append((_candidate(self.solver, trial, l1), trial))
-        self.bar.update(1)
-        return trial
+    def _try(self, trials: Sequence[Trial], penalties: Sequence[float] = ()) -> list[Trial]:
+        """Refit and score the trials, which appeared on the path at these `penalties`."""
+        trials = self.trainer.refit(trials, self.steps)
+        for candidate, trial, l1 in itertools.zip_longest(self.score(trials), trials, penalties):
+            self.found.append((dataclasses.replace(candidate, l1=l1), trial))
+        self.bar.update(len(trials))
+        return trials
 
-    def _rough_length(self, trial: Trial) -> float:
-        """Without a refit, and on few enough rows that trying every term costs little."""
-        sample = Exact(self.solver.x[:_SCREENED_ROWS], self.solver.y[:_SCREENED_ROWS])
-        return self._length(_candidate(sample, trial, None))
+    def _screened(self, trials: Sequence[Trial]) -> list[float]:
+        return [self._length(candidate) for candidate in self.screen(trials)]
 
-    def _weakest_first(self, trial: Trial) -> list[int]:
+    def _weakest_first(self, trial: Trial) -> tuple[list[int], float]:
+        """Its terms, by the length without each and without a refit; and the least such length."""
         places = np.flatnonzero(trial.support).tolist()
-        return sorted(places, key=lambda place: self._rough_length(trial.without(place)))
+        lengths = self._screened([trial.without(place) for place in places])
+        return [places[i] for i in np.argsort(lengths, kind="stable")], min(lengths)
 
     def _pare(self, trial: Trial) -> None:
         """Drop each term whose loss pays even before a refit, then refit, until none is left."""
         while trial.support.sum() > 1:
-            pared, length = trial, self._rough_length(trial)
-            for place in self._weakest_first(trial)[:-1]:
-                if (shorter := self._rough_length(pared.without(place))) < length:
-                    pared, length = pared.without(place), shorter
-            if pared is trial:
+            (weakest, *others, _), length = self._weakest_first(trial)
+            if not length < self._screened([trial])[0]:
                 return
-            trial = self._score(pared, None)
+            trial = trial.without(weakest)
+            for place in others:
+                if (shorter := self._screened([trial.without(place)])[0]) < length:
+                    trial, length = trial.without(place), shorter
+            (trial,) = self._try([trial])
 
     def _length(self, candidate: Candidate) -> float:
-        length = getattr(candidate, CRITERIA[self.criterion])
-        return length if np.isfinite(length) else np.inf
+        return getattr(candidate, CRITERIA[self.criterion])

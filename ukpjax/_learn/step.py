@@ -13,7 +13,9 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 from ukpjax._door import as_examples, check_loss, check_not_negative, is_concrete
 from ukpjax._learn.losses import NUGGET, Loss, Scalar, rho
 from ukpjax._learn.proximal import soft_threshold
-from ukpjax._learn.units import without_offset
+from ukpjax._learn.units import as_scalar, without_offset
+from ukpjax._linalg.programs import compiled
+from ukpjax._pytrees import Stored
 from ukpjax.kernels import trainable
 from ukpjax.kernels._base import Kernel, as_kernel
 
@@ -24,9 +26,11 @@ ADAM = optax.adam(0.03)
 
 # Kernels clip their log-parameters here, so one that gets this far has run away.
 _LARGEST_LOG = 35.0
+_SMALL = 2.0**-9
+_SLOPES = np.array([1, _SMALL, 2 * _SMALL, 3 * _SMALL])  # Those that the gauges are shown.
 
 
-class FlowState(eqx.Module):
+class FlowState(Stored):
     """All that training carries from one step to the next. It holds only kernels and arrays.
 
     Attributes:
@@ -39,16 +43,27 @@ class FlowState(eqx.Module):
     kernel: Kernel
     last_good: Kernel
     _moments: tuple[Array, ...]  # The leaves of the optimiser's state.
-    _gauge: tuple[Array, ...]  # Those of a second copy, which measures the optimiser's step size.
+    _gauges: tuple[Array, ...]  # Those of a stack of copies, which measure its step size.
     growth: Scalar
     failures: Int[Array, ""]
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "_gauge" in fields:
+            fields["_gauges"] = _copies(fields.pop("_gauge"), fields["kernel"])
+        return fields
 
 
 def flow_init(kernel: Kernel, *, optimizer: Optimizer = ADAM) -> FlowState:
     """The state from which `flow_step` starts. Each dictionary's θ is scaled to unit length."""
+    check_optimizer(optimizer)
+    return _start(as_kernel(kernel), optimizer)
+
+
+def check_optimizer(optimizer: Any) -> None:
+    """Refuse an optimiser's name or factory in its place."""
     if not hasattr(optimizer, "update"):
         raise TypeError(f"`optimizer` is {optimizer!r}. Pass one such as `optax.adam(0.03)`.")
-    return _start(as_kernel(kernel), optimizer)
 
 
 def flow_step(
@@ -68,7 +83,7 @@ def flow_step(
     If there is just one dictionary, the nugget is rescaled with it, which leaves ρ as it was; it
     stays between `nugget` and 1. A θ that reaches zero stays there, and the last term is never
     dropped. A step whose loss or update is not finite goes back to `state.last_good` and is
-    counted in `state.failures`.
+    counted in `state.failures`; such a loss is returned as infinity.
 
     `optimizer` must be the one given to `flow_init`. The other options are `learn_kernel`'s.
     """
@@ -77,32 +92,44 @@ def flow_step(
     x, y = as_examples(x, y)
     check_loss(loss)
     x = without_offset(x, state.kernel)
-    return _step(state, x, y, jnp.asarray(l1), jnp.asarray(nugget), optimizer, loss)
+    return _step(state, x, y, as_scalar(l1), as_scalar(nugget), optimizer, loss)
 
 
 def check_penalty(l1: ArrayLike, kernel: Kernel) -> None:
     """Refuse a negative penalty, and one with nothing to act on."""
     check_not_negative(l1, "l1")
-    if is_concrete(l1) and np.any(l1) and not _thetas(eqx.filter(kernel, trainable(kernel))):
+    if is_concrete(l1) and np.any(l1) and not _has_theta(kernel):
         raise ValueError(
             "`l1` acts on the weights θ, but `kernel` has none to train. Pass "
             "`kernels.Dictionary([...])` with θ not frozen, or leave `l1` at 0."
         )
 
 
-@eqx.filter_jit
+@compiled
 def _start(kernel: Kernel, optimizer: Optimizer) -> FlowState:
     params, fixed = eqx.partition(kernel, trainable(kernel))
     # astype drops weak types, which would make the second step compile again.
     params = jax.tree.map(lambda p: p.astype(p.dtype), params)
     params = _map_theta(lambda theta: theta / jnp.linalg.norm(theta), params)
-    kernel, moments = eqx.combine(params, fixed), tuple(jax.tree.leaves(optimizer.init(params)))
-    return FlowState(
-        kernel, kernel, moments, moments, jnp.ones((), float), jnp.zeros((), jnp.int32)
+    return first_state(eqx.combine(params, fixed), optimizer)
+
+
+def first_state(kernel: Kernel, optimizer: Optimizer, rate: float | None = None) -> FlowState:
+    """The state before any step. `rate` is as in `descend`."""
+    moments = tuple(jax.tree.leaves(optimizer.init(eqx.filter(kernel, trainable(kernel)))))
+    gauges = _copies(moments, kernel) if rate is None else ()
+    return FlowState(kernel, kernel, moments, gauges, jnp.ones((), float), jnp.zeros((), jnp.int32))
+
+
+def _copies(moments: tuple[Any, ...], kernel: Kernel) -> tuple[Any, ...]:
+    """The gauges. Only a threshold on θ needs them."""
+    return tuple(
+        (np if isinstance(leaf, np.ndarray) else jnp).stack([leaf] * len(_SLOPES))
+        for leaf in (moments if _has_theta(kernel) else ())
     )
 
 
-@eqx.filter_jit
+@compiled
 def _step(
     state: FlowState, x: Array, y: Array, l1: Array, nugget: Array, optimizer: Optimizer, loss: Loss
 ) -> tuple[FlowState, Scalar]:
@@ -113,28 +140,30 @@ def descend(
     state: FlowState,
     objective: Objective,
     optimizer: Optimizer,
-    l1: Array,
+    l1: ArrayLike,
     nugget: Array,
     pace: ArrayLike = 1.0,
+    rate: float | None = None,
 ) -> tuple[FlowState, Scalar]:
-    """`flow_step` on any function of kernel and nugget, with the update multiplied by `pace`."""
+    """`flow_step` on any function of kernel and nugget, with the update multiplied by `pace`.
+
+    `rate` is the optimiser's learning rate, where that is known and need not be measured.
+    """
     mask = trainable(state.kernel)
     params, fixed = eqx.partition(state.kernel, mask)
     grown = nugget * state.growth
-    value, updates, moments = _propose(
+    value, updates, moments = propose(
         lambda p: objective(eqx.combine(p, fixed), grown), params, optimizer, state._moments
     )
     moved = optax.apply_updates(params, jax.tree.map(lambda u: pace * u, updates))
-    gauge, growth = state._gauge, state.growth
+    gauges, growth = state._gauges, state.growth
     if _thetas(params):
-        # optax does not expose a learning rate. The step that a copy of the optimiser takes on
-        # a constant unit gradient is that rate, schedule and momentum included.
-        _, rates, gauge = _propose(_unit_slope(params), params, optimizer, gauge)
+        if rate is None:
+            rates, gauges = _measured_rates(params, optimizer, gauges)
+        else:
+            rates = _map_theta(lambda _: rate, params)
         moved = _map_theta(
-            lambda new, old, rate: _shrink(new, old, pace * l1 * jnp.abs(rate)),
-            moved,
-            params,
-            rates,
+            lambda new, old, size: _shrink(new, old, pace * l1 * size), moved, params, rates
         )
         if len(thetas := _thetas(moved)) == 1:
             # At a fixed nugget, a term that ρ ignores would survive as the one way to lower the
@@ -149,10 +178,11 @@ def descend(
         sound, (moved, moments, growth), (good, state._moments, state.growth)
     )
     kernel, last_good = eqx.combine(params, fixed), eqx.combine(good, fixed)
-    return FlowState(kernel, last_good, moments, gauge, growth, state.failures + ~sound), value
+    state = FlowState(kernel, last_good, moments, gauges, growth, state.failures + ~sound)
+    return state, jnp.where(jnp.isnan(value), jnp.inf, value)
 
 
-def _propose(
+def propose(
     function: Callable[[PyTree], Scalar], params: PyTree, optimizer: Optimizer, leaves: tuple
 ) -> tuple[Scalar, PyTree, tuple[Array, ...]]:
     """The value of `function`, the optimiser's update for it, and the optimiser's new leaves."""
@@ -166,14 +196,29 @@ def _propose(
     return value, updates, tuple(jax.tree.leaves(moments))
 
 
-def _unit_slope(here: PyTree) -> Callable[[PyTree], Scalar]:
-    """A bowl with slope 1 in every θ at `here`. Unlike a plane, it also stops a line search."""
+def _measured_rates(params: PyTree, optimizer: Optimizer, gauges: tuple) -> tuple[PyTree, tuple]:
+    """The learning rate of each θ, which optax does not expose, and the gauges' new leaves.
 
-    def bowl(params: PyTree) -> Scalar:
-        offsets = jnp.concatenate(_thetas(params)) - jnp.concatenate(_thetas(here))
-        return jnp.sum((offsets + 1) ** 2) / 2
+    It is the step that a copy of the optimiser takes on a constant unit gradient, schedule and
+    momentum included. But a clip that no real gradient reaches may cut that one short. So where
+    the steps on three small gradients lie on a steeper line, the rate is that line's slope.
+    """
 
-    return bowl
+    def on_slope(slope: Array, gauge: tuple) -> tuple[PyTree, tuple]:
+        def bowl(there: PyTree) -> Scalar:  # Unlike a plane, it also stops a line search.
+            offsets = jnp.concatenate(_thetas(there)) - jnp.concatenate(_thetas(params))
+            return jnp.sum((offsets + slope.astype(offsets.dtype)) ** 2) / 2
+
+        return propose(bowl, params, optimizer, gauge)[1:]
+
+    def rate(steps: Array) -> Array:
+        unit, low, middle, high = steps
+        straight = jnp.abs(low - 2 * middle + high) <= 1e-4 * jnp.abs(high - low)
+        slope = jnp.abs(high - low) / (2 * _SMALL)
+        return jnp.where(straight & (slope > 1.01 * jnp.abs(unit)), slope, jnp.abs(unit))
+
+    steps, gauges = jax.vmap(on_slope)(jnp.asarray(_SLOPES), gauges)
+    return _map_theta(rate, steps), gauges
 
 
 def _shrink(moved: Array, before: Array, threshold: Array) -> Array:
@@ -197,7 +242,11 @@ def _thetas(params: PyTree) -> list[Array]:
     return [leaf for path, leaf in jax.tree.leaves_with_path(params) if _name(path) == "raw_theta"]
 
 
-def _map_theta(function: Callable[..., Array], *trees: PyTree) -> PyTree:
+def _has_theta(kernel: Kernel) -> bool:
+    return bool(_thetas(eqx.filter(kernel, trainable(kernel))))
+
+
+def _map_theta(function: Callable[..., Any], *trees: PyTree) -> PyTree:
     return jax.tree.map_with_path(
         lambda path, *leaves: function(*leaves) if _name(path) == "raw_theta" else leaves[0], *trees
     )

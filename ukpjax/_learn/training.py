@@ -1,6 +1,5 @@
-"""The Kernel Flows training loop."""
+"""Sparse Kernel Flows on random batches, for as many steps as the user asks."""
 
-import warnings
 from typing import Any
 
 import equinox as eqx
@@ -19,26 +18,31 @@ from ukpjax._door import (
     check_mesh,
     check_not_negative,
     is_concrete,
+    warn,
 )
+from ukpjax._learn.loop import Step, ranked_rows, shuffled_rows, train
 from ukpjax._learn.losses import NUGGET, Loss, Scalar, rho
-from ukpjax._learn.step import ADAM, FlowState, Optimizer, check_penalty, descend, flow_init
-from ukpjax._learn.units import without_offset
-from ukpjax._linalg.batching import spread
+from ukpjax._learn.step import ADAM, FlowState, Optimizer, check_penalty, flow_init
+from ukpjax._learn.units import as_scalar, without_offset
+from ukpjax._linalg.batching import batch_map, spread
+from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
+from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import Kernel, as_kernel
 
 # One compiled program runs any number of steps up to this, so `steps` never causes a compilation.
 _LONGEST_RUN = 1024
 _PROGRESS_UPDATES = 50
+_MOST_RANKED = 4096  # Rows among which ranking all of them to draw a batch costs next to nothing.
 
 
-class Learned(eqx.Module):
+class Learned(Stored):
     """What `learn_kernel` returns.
 
     Attributes:
         kernel: The trained kernel. A dropped term keeps its place, with θ exactly 0.
         nugget: The nugget that training ended with.
-        history: The loss before each step taken so far, without the penalty.
+        history: The loss before each step taken so far, without the penalty; infinite if it failed.
         state: Where training stands.
     """
 
@@ -46,6 +50,8 @@ class Learned(eqx.Module):
     nugget: Float[Array, ""]
     history: Float[Array, " steps"]
     state: FlowState
+    # Whether batches come from `ranked_rows`, as those of every run stored in format 1 do.
+    _ranked: bool = eqx.field(static=True, default=True)
 
 
 def learn_kernel(
@@ -110,24 +116,25 @@ def learn_kernel(
     state = flow_init(kernel, optimizer=optimizer) if resume is None else resume.state
     history: list[Any] = [] if resume is None else [resume.history]
     start = 0 if resume is None else len(resume.history)
+    ranked = len(x) <= _MOST_RANKED if resume is None else resume._ranked
     if start > steps:
         raise ValueError(f"`resume` has taken {start} steps. `steps` must count those too.")
     stop = min(steps, start + counts["pause"])
     stride = min(_LONGEST_RUN, -(-steps // _PROGRESS_UPDATES)) if progress else _LONGEST_RUN
     shape = (batches, min(batch_size, len(x)))
     x = without_offset(x, kernel)
-    data = jnp.asarray(x), jnp.asarray(y), key, jnp.asarray(l1), jnp.asarray(nugget)
+    data = *jax.device_put((x, y)), key, as_scalar(l1), as_scalar(nugget)
     with progress_bar(stop - start, "learn_kernel", progress) as bar:
-        for first in range(start, stop, stride):
+        for first in range(start, stop, stride) or [start]:
             count = min(stride, stop - first)
             span = np.array([first, count, steps // 4], np.int32)
-            state, values = _run(state, *data, span, shape, optimizer, loss, mesh)
-            history.append(np.asarray(values)[:count] if is_concrete(values) else values[:count])
+            state, values, grown = _run(state, *data, span, shape, ranked, optimizer, loss, mesh)
+            history.append((jax.device_get(values) if is_concrete(values) else values)[:count])
             bar.update(count)
-    return _conclude(state, state.growth * data[-1], history)
+    return _conclude(state, grown, history, ranked)
 
 
-@eqx.filter_jit
+@compiled
 def _run(
     state: FlowState,
     x: Array,
@@ -137,30 +144,27 @@ def _run(
     nugget: Array,
     span: Int[AnyArray, "3"],
     shape: tuple[int, int],
+    ranked: bool,
     optimizer: Optimizer,
     loss: Loss,
     mesh: Mesh | None,
-) -> tuple[FlowState, Array]:
+) -> tuple[FlowState, Array, Array]:
     first, count, warm_up = span
-    arrays, static = eqx.partition(state, eqx.is_array)
 
-    def step(i: Array, carry: tuple[FlowState, Array]) -> tuple[FlowState, Array]:
-        # The largest of n uniform draws pick distinct rows in random order, without a full sort.
-        draws = jax.random.uniform(
-            jax.random.fold_in(key, first + i), (shape[0], len(x)), jnp.float32
-        )
-        rows = jax.lax.top_k(draws, shape[1])[1]
-        state, value = descend(
-            eqx.combine(carry[0], static),
+    def step(i: Array) -> Step:
+        own = jax.random.fold_in(key, first + i)
+        if ranked:
+            rows = ranked_rows(own, len(x), shape)
+        else:
+            seeds = jax.random.bits(own, shape[:1], np.uint32)
+            rows = jax.vmap(lambda seed: shuffled_rows(seed, len(x), shape[1]))(seeds)
+        return Step(
             lambda kernel, grown: _mean_loss(loss, kernel, x[rows], y[rows], grown, mesh),
-            optimizer,
             jnp.where(first + i < warm_up, 0, l1),
-            nugget,
         )
-        return eqx.filter(state, eqx.is_array), carry[1].at[i].set(value)
 
-    arrays, values = jax.lax.fori_loop(0, count, step, (arrays, jnp.zeros(_LONGEST_RUN)))
-    return eqx.combine(arrays, static), values
+    state, values = train(state, step, count, optimizer, nugget, recorded=_LONGEST_RUN)
+    return state, values, state.growth * nugget
 
 
 def _mean_loss(
@@ -169,32 +173,27 @@ def _mean_loss(
     """The mean loss over the batches along the first axis of `x` and `y`."""
 
     def each(batches: tuple[Array, Array], shared: tuple[Kernel, Array]) -> Array:
-        def of_batch(batch: tuple[Array, ...]) -> Scalar:
-            return loss(shared[0], *batch, nugget=shared[1])
-
-        if len(batches[0]) == 1:
-            return of_batch((batches[0][0], batches[1][0]))[None]
-        return jax.lax.map(of_batch, batches)
+        return batch_map(
+            lambda x, y: loss(shared[0], x, y, nugget=shared[1]), *batches, entries=x.shape[1] ** 2
+        )
 
     return jnp.mean(spread(each, (x, y), (kernel, nugget), mesh))
 
 
-def _conclude(state: FlowState, nugget: Array, pieces: list[Any]) -> Learned:
+def _conclude(state: FlowState, nugget: Array, pieces: list[Any], ranked: bool) -> Learned:
     if not is_concrete(state):
-        return Learned(state.kernel, nugget, jnp.concatenate(pieces), state)
-    history = np.concatenate(pieces)
+        return Learned(state.kernel, nugget, jnp.concatenate(pieces), state, ranked)
+    history = np.concatenate(jax.device_get(pieces))
     if not np.isfinite(history).any():
         raise ValueError(
             "The loss was not finite on any batch, so no Gram matrix was positive definite. "
             "Raise `nugget`, standardise x, or check that the kernel is valid."
         )
-    if failures := int(state.failures):
-        warnings.warn(
+    if failures := int(jax.device_get(state.failures)):
+        warn(
             f"Training diverged on {failures} of {len(history)} steps, which were undone; the "
             "result is the last good kernel. Lower the learning rate or raise `nugget`.",
             RuntimeWarning,
-            stacklevel=3,
         )
-    return Learned(
-        state.last_good if failures else state.kernel, nugget, jnp.asarray(history), state
-    )
+    kernel = state.last_good if failures else state.kernel
+    return Learned(kernel, nugget, jax.device_put(history), state, ranked)

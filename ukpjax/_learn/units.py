@@ -1,11 +1,20 @@
-"""Offsets and scales of training data."""
+"""Offsets and scales of data: found and applied in float64 on the host, or on the data's device."""
 
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, ArrayLike, Float
 
+from ukpjax._door import AnyArray, is_concrete
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
+
+
+def as_scalar(value: ArrayLike) -> AnyArray:
+    """A setting as an array, so that a new value compiles nothing."""
+    return value if isinstance(value, jax.Array) else np.asarray(value, float)
 
 
 def offset_of(x: Any, kernel: Kernel) -> Float[np.ndarray, " d"]:
@@ -21,13 +30,44 @@ def without_offset(x: Any, kernel: Kernel) -> Any:
 
 
 def shift_and_scale(
-    rows: Float[np.ndarray, "n d"],
+    rows: Float[AnyArray, "n d"], eps: ArrayLike = 0.0
 ) -> tuple[Float[np.ndarray, " d"], Float[np.ndarray, " d"]]:
-    """Each column's mean and standard deviation in float64; 0 if it varies only by rounding."""
+    """Each column's mean and standard deviation in float64; 0 if it varies only by rounding.
+
+    `eps` is the precision of the type that each column came in, as in `Schema.eps`.
+    """
+    if isinstance(rows, np.ndarray):
+        moments = _moments(rows.astype(np.float64, copy=False), np)
+    else:
+        moments = jax.device_get(_device_moments(rows, jnp))
+    first, mean, spread, reach = np.array(moments, np.float64)
+    rounding = np.maximum(2 * np.asarray(eps), 4 * np.finfo(np.float64).eps) * np.abs(first)
+    return first + mean, np.where(reach > rounding, spread, 0)
+
+
+def _moments(rows: Any, xp: Any) -> tuple[Any, ...]:
     # Measuring from the first row makes a constant column exactly zero.
-    offsets = rows - rows[0]
-    reach = np.abs(offsets).max(axis=0)
-    # Dividing by the reach first keeps the squares from overflowing or vanishing.
-    spread = reach * (offsets / np.where(reach > 0, reach, 1)).std(axis=0)
-    real = reach > 4 * np.finfo(np.float64).eps * np.abs(rows[0])
-    return rows[0] + offsets.mean(axis=0), np.where(real, spread, 0)
+    offsets = rows - rows[:1]
+    reach = xp.abs(offsets).max(axis=0)
+    # Dividing by the reach first keeps the sums and squares from overflowing or vanishing.
+    unit = offsets / xp.where(reach > 0, reach, 1)[None]
+    return rows[0], reach * unit.mean(axis=0), reach * unit.std(axis=0), reach
+
+
+_device_moments = compiled(_moments)
+
+
+def standardised(rows: Any, shift: Any, scale: Any) -> Any:
+    """`(rows − shift) / scale`, where the rows are. An offset costs them no digits."""
+    if not is_concrete(shift, scale):
+        return (rows - shift[None]) / scale[None]
+    shift, scale = (np.asarray(a, np.float64) for a in jax.device_get((shift, scale)))
+    if isinstance(rows, np.ndarray):
+        return (rows - shift) / scale
+    coarse = shift.astype(np.float32)
+    return _standardised(rows, coarse, shift - coarse, scale)
+
+
+@compiled
+def _standardised(rows: Array, coarse: Any, fine: Any, scale: Any) -> Array:
+    return ((rows - coarse[None]) - fine[None]) / scale[None]

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ukpjax._linalg.devices import assumed_platform, assuming, device_of
+from ukpjax._linalg.devices import assumed_platform, assuming, device_of, host_device
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -20,15 +20,18 @@ KEPT = 48  # Programs of each function. One holds several MB for as long as it i
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
 
 
-def compiled(function: Function, *, donate: bool = False) -> Function:
+def compiled(function: Function, *, donate: bool = False, hurried: bool = False) -> Function:
     """`jax.jit` in which arrays are traced and all other leaves are static.
 
     Called on concrete arrays, it knows their platform, and traces no other platform's branches.
-    With `donate`, the result may overwrite the first argument.
+    With `donate`, the result may overwrite the first argument. `hurried` is for large programs that
+    run for about as long as they take to compile.
     """
 
     @functools.lru_cache(KEPT)
-    def program(structure: Any, static: tuple[Any, ...], platform: str | None, *_: Any) -> Any:
+    def program(
+        structure: Any, static: tuple[Any, ...], platform: str | None, hurry: bool, *_: Any
+    ) -> Any:
         def traced(donated: list[Any], kept: list[Any]) -> Any:
             arrays = donated + kept
             leaves = [a if s is None else s[1] for a, s in zip(arrays, static, strict=True)]
@@ -38,26 +41,40 @@ def compiled(function: Function, *, donate: bool = False) -> Function:
             return out, _Static(*jax.tree.flatten(rest))
 
         traced.__name__ = function.__name__
-        return jax.jit(traced, donate_argnums=0)
+        return jax.jit(traced, donate_argnums=0, compiler_options=_hurry() if hurry else None)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         static = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        platform = assumed_platform()
+        platform, hurry = assumed_platform(), False
         if not _tracing(arrays):
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
             platform = device_of(arrays, mesh).platform
+            hurry = hurried and platform == "cpu"
             if (calls := _calls.get()) is not None:
                 calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"]))
             arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
         shapes = tuple((a.shape, a.dtype) for a in arrays if a is not None)
         first = len(jax.tree.leaves(args[0])) if donate else 0
-        out, rest = program(structure, static, platform, shapes)(arrays[:first], arrays[first:])
+        jitted = program(structure, static, platform, hurry, shapes)
+        out, rest = jitted(arrays[:first], arrays[first:])
         return eqx.combine(out, rest.structure.unflatten(rest.leaves)) if rest.leaves else out
 
     return cast(Function, call)
+
+
+@functools.cache
+def _hurry() -> dict[str, Any] | None:
+    """Options that halve the time to compile for a CPU, in the versions of XLA that have them."""
+    options = {"xla_cpu_use_fusion_emitters": False}
+    nothing = jax.device_put(np.zeros(0, np.float32), host_device())
+    try:
+        jax.jit(lambda x: x).lower(nothing).compile(options)
+    except jax.errors.JaxRuntimeError:
+        return None
+    return options
 
 
 def constant(tree: Any) -> Any:

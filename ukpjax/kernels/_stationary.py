@@ -3,6 +3,7 @@
 In the formulas, `r` is the Euclidean distance after dividing each column by its lengthscale.
 """
 
+import abc
 from typing import Any
 
 import jax.numpy as jnp
@@ -52,11 +53,21 @@ class Stationary(SharingKernel):
         return np.ones(width, bool)
 
 
-class Gaussian(Stationary):
-    """`exp(−r²/2)`, with `r = ‖(x − y)/lengthscale‖₂`."""
+class Radial(Stationary):
+    """A function of `r²` alone."""
+
+    @abc.abstractmethod
+    def _of_squared(self, t: Array) -> Array: ...
 
     def _evaluate(self, pairs: Pairs) -> Array:
-        return jnp.exp(-0.5 * scaled_squared(pairs, self.lengthscale))
+        return self._of_squared(scaled_squared(pairs, self.lengthscale))
+
+
+class Gaussian(Radial):
+    """`exp(−r²/2)`, with `r = ‖(x − y)/lengthscale‖₂`."""
+
+    def _of_squared(self, t: Array) -> Array:
+        return jnp.exp(-0.5 * t)
 
 
 class Laplace(Stationary):
@@ -69,28 +80,28 @@ class Laplace(Stationary):
         return jnp.exp(-pairs.anchored.map(lambda rows: rows / scale).manhattan)
 
 
-class Matern12(Stationary):
+class Matern12(Radial):
     """`exp(−r)`, with `r = ‖(x − y)/lengthscale‖₂`."""
 
-    def _evaluate(self, pairs: Pairs) -> Array:
-        return _profiles.matern12(scaled_squared(pairs, self.lengthscale))
+    def _of_squared(self, t: Array) -> Array:
+        return _profiles.matern12(t)
 
 
-class Matern32(Stationary):
+class Matern32(Radial):
     """`(1 + √3 r) exp(−√3 r)`, with `r = ‖(x − y)/lengthscale‖₂`."""
 
-    def _evaluate(self, pairs: Pairs) -> Array:
-        return _profiles.matern32(3 * scaled_squared(pairs, self.lengthscale))
+    def _of_squared(self, t: Array) -> Array:
+        return _profiles.matern32(3 * t)
 
 
-class Matern52(Stationary):
+class Matern52(Radial):
     """`(1 + √5 r + 5r²/3) exp(−√5 r)`, with `r = ‖(x − y)/lengthscale‖₂`."""
 
-    def _evaluate(self, pairs: Pairs) -> Array:
-        return _profiles.matern52(5 * scaled_squared(pairs, self.lengthscale))
+    def _of_squared(self, t: Array) -> Array:
+        return _profiles.matern52(5 * t)
 
 
-class RationalQuadratic(Stationary):
+class RationalQuadratic(Radial):
     """`(1 + r²/2α)^−α`, with `r = ‖(x − y)/lengthscale‖₂`: a mixture of Gaussians."""
 
     log_alpha: Any
@@ -103,8 +114,7 @@ class RationalQuadratic(Stationary):
     def alpha(self) -> Float[Array, ""]:
         return from_log(self.log_alpha)
 
-    def _evaluate(self, pairs: Pairs) -> Array:
-        t = scaled_squared(pairs, self.lengthscale)
+    def _of_squared(self, t: Array) -> Array:
         return jnp.exp(-self.alpha * jnp.log1p(t * (0.5 / self.alpha)))
 
 

@@ -147,6 +147,9 @@ class Nystrom(_OnFeatures):
         basis = whitening(gram.kernel(landmarks))
         return Features(nystrom_features(gram, landmarks, basis), basis)
 
+    def missed(self, gram: Gram, shared: tuple[Features, Small]) -> Float[Array, " n"]:
+        return jnp.maximum(gram.diagonal() - jnp.square(shared[0].values).sum(axis=1), 0)
+
 
 def nystrom_features(gram: Gram, landmarks: Array, basis: Small) -> Float[Array, "n m"]:
     """The features of `gram`'s rows, for `basis = whitening(kernel(landmarks))`."""

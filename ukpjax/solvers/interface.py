@@ -128,6 +128,10 @@ class Solver(eqx.Module):
     def decompose(self, read: Any) -> Any:
         return read
 
+    def missed(self, gram: Gram, shared: Any) -> Float[Array, " n"]:
+        """What an approximation leaves out of the Gram matrix's diagonal."""
+        return jnp.zeros(len(gram), gram.x.dtype)
+
     @abc.abstractmethod
     def factor(self, shared: Any, ridge: Scalar) -> Factorisation: ...
 

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from ukpjax._door import is_concrete
+from ukpjax._pytrees import Stored
 from ukpjax.storage._names import CLASSES, FUNCTIONS
 
 _CLASS_NAMES = {cls: name for name, cls in CLASSES.items()}
@@ -159,6 +160,8 @@ def _field_names(cls: Any) -> set[str]:
 
 
 def _assemble(cls: Any, fields: dict[str, Any]) -> Any:
+    if issubclass(cls, Stored):
+        fields = cls._completed(fields)
     if odd := _field_names(cls) ^ set(fields):
         raise KeyError(f"{cls.__name__}.{min(odd)}")
     instance = object.__new__(cls)

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from ukpjax.storage._description import TemplateError, Writer, rebuild
 from ukpjax.storage._writing import replacing
 
-FORMAT = 1
+FORMAT = 2
 _KEY = "ukpjax"
 _DEPTH = 256  # of brackets in the description, where a list or an object takes two
 

@@ -1,0 +1,30 @@
+"""Where work in float64 runs, and what rounding allows in either precision."""
+
+import contextlib
+from collections.abc import Iterator
+
+import jax
+import numpy as np
+
+from ukpjax._linalg.devices import host_device
+
+
+def working_dtype() -> np.dtype:
+    """Float64 inside `jax.enable_x64()`, and otherwise float32."""
+    return jax.dtypes.canonicalize_dtype(np.float64)
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """Compute in float64: on the CPU, unless the user has turned it on for their own device.
+
+    TPUs emulate float64, and most GPUs run it at a small share of their float32 rate.
+    """
+    device = None if working_dtype() == np.float64 else host_device()
+    with jax.enable_x64(), jax.default_device(device) if device else contextlib.nullcontext():
+        yield
+
+
+def smallest_nugget(n: int, dtype: np.dtype) -> float:
+    """About what rounding takes from the eigenvalues of n rows' Gram matrix with unit diagonal."""
+    return float(np.finfo(dtype).eps) * max(32, n / 16)

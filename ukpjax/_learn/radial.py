@@ -1,0 +1,114 @@
+"""Several radial terms as one loop: compiling costs by the operation, and these share most."""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ukpjax._linalg.products import matmul
+from ukpjax.kernels._pairs import Pairs
+from ukpjax.kernels._parameters import from_log
+from ukpjax.kernels._stationary import Radial, per_column
+
+Square = Float[Array, "n n"]
+
+
+class Radials(NamedTuple):
+    """`Σ weightsᵢ · profilesᵢ(r²)`, with r² on the columns divided by `scalesᵢ`."""
+
+    weights: Float[Array, " terms"]
+    scales: Float[Array, "terms 1 d"]
+    profiles: tuple[Radial, ...]  # The terms, without their lengthscales.
+
+    @classmethod
+    def of(cls, weights: Array, terms: list[Radial], pairs: Pairs) -> "Radials":
+        logs = [per_column(term.log_lengthscale, "lengthscale", pairs) for term in terms]
+        scales = from_log(jnp.stack([jnp.broadcast_to(a, (1, pairs.x.shape[1])) for a in logs]))
+        profiles = tuple(eqx.tree_at(lambda k: k.log_lengthscale, term, None) for term in terms)
+        return cls(weights, scales, profiles)
+
+    def added_to(self, total: Float[Array, "n m"], pairs: Pairs) -> Float[Array, "n m"]:
+        """`total` plus the terms whose weight is not 0."""
+        anchored = pairs.anchored
+
+        def squared(scale: Array) -> Array:
+            return anchored.map(lambda rows: rows / scale).squared
+
+        return _summed(total, self.weights, self.scales, self.profiles, squared)
+
+    def added_in_training(self, total: Square, x: Float[Array, "n d"]) -> Square:
+        """The same for `x` against itself, with r² from a product and a quick reverse rule."""
+        rows = Pairs(x, None).anchored.x
+        scaled = (rows - rows.mean(axis=0, keepdims=True))[None] / self.scales
+        # What is left of equal rows is rounding, which a square root would magnify. Norms that
+        # are too small by as much make it negative.
+        norms = (1 - 2 * jnp.finfo(x.dtype).eps) * jnp.square(scaled).sum(axis=2, keepdims=True)
+        factors = jnp.concatenate([scaled, norms, jnp.ones_like(norms)], axis=2)
+        return _from_factors(total, self.weights, factors, self.profiles)
+
+
+def _summed(total: Array, weights: Array, inputs: Array, profiles: Any, squared: Any) -> Array:
+    def add(total: Array, which: Array, weight: Array, own: Array) -> Array:
+        branches = [partial(_added, profile) for profile in profiles]
+        return lax.switch(which, branches, total, weight, squared(own))
+
+    def step(total: Array, term: tuple[Array, ...]) -> tuple[Array, None]:
+        return lax.cond(term[1] != 0, add, lambda total, *_: total, total, *term), None
+
+    return lax.scan(step, total, (jnp.arange(len(weights)), weights, inputs))[0]
+
+
+def _added(profile: Radial, total: Any, weight: Array, squared: Array) -> Array:
+    return total + weight * profile._of_squared(squared)
+
+
+def _partner(factor: Array) -> Array:
+    """For rows `[z, ‖z‖², 1]`, those whose products with them are the squared distances."""
+    return jnp.hstack([-2 * factor[:, :-2], factor[:, -1:], factor[:, -2:-1]])
+
+
+def _squared(factor: Array) -> Square:
+    index = jnp.arange(len(factor))
+    squared = jnp.maximum(matmul(factor, _partner(factor).T), 0)
+    return jnp.where(index[:, None] == index[None, :], 0, squared)
+
+
+@jax.custom_vjp
+def _from_factors(total: Square, weights: Array, factors: Array, profiles: Any) -> Square:
+    return _summed(total, weights, factors, profiles, _squared)
+
+
+def _forward(total: Square, *terms: Any) -> tuple[Square, Any]:
+    return _summed(total, *terms, _squared), terms
+
+
+def _backward(terms: Any, slope: Square) -> tuple[Any, ...]:
+    weights, factors, profiles = terms
+    zeros = jax.tree.map(jnp.zeros_like, profiles)
+    symmetric = slope + slope.T  # A factor stands on both sides of its product.
+
+    def pulled(which: Array, weight: Array, factor: Array) -> tuple[Any, ...]:
+        def through(place: int, squared: Array) -> tuple[Any, ...]:
+            pull = jax.vjp(lambda k, w, t: _added(k, 0, w, t), profiles[place], weight, squared)[1]
+            own, *others = pull(symmetric)
+            return (*zeros[:place], own, *zeros[place + 1 :]), *others
+
+        branches = [partial(through, place) for place in range(len(profiles))]
+        by_profile, by_weight, by_squared = lax.switch(which, branches, _squared(factor))
+        return by_weight, matmul(by_squared, _partner(factor)), by_profile
+
+    def idle(which: Array, weight: Array, factor: Array) -> tuple[Any, ...]:
+        return jnp.zeros_like(weight), jnp.zeros_like(factor), zeros
+
+    by_weight, by_factor, by_profile = lax.map(
+        lambda term: lax.cond(term[1] != 0, pulled, idle, *term),
+        (jnp.arange(len(weights)), weights, factors),
+    )
+    return slope, by_weight / 2, by_factor, jax.tree.map(lambda a: a.sum(axis=0) / 2, by_profile)
+
+
+_from_factors.defvjp(_forward, _backward)

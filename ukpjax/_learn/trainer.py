@@ -1,0 +1,185 @@
+"""How `fit` trains its trials. One program serves the L1 path and every refit of the search."""
+
+import dataclasses
+from collections.abc import Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from ukpjax._door import AnyArray
+from ukpjax._learn.loop import Step, shuffled_rows, train
+from ukpjax._learn.losses import ON_GRAM, Loss, Scalar
+from ukpjax._learn.sparse import training_gram
+from ukpjax._learn.step import FlowState, Optimizer, first_state
+from ukpjax._learn.trial import Slots, Trial, in_slots, unstacked, with_terms
+from ukpjax._linalg.products import add_diagonal
+from ukpjax._linalg.programs import compiled
+from ukpjax.kernels import Dictionary, trainable
+
+STAGES = 13  # The most penalties in one run.
+
+_POOL = 4  # Neighbours are as dense as in a random batch this many times larger.
+_RATE = 0.06
+_ADAM = optax.adam(_RATE, b1=0.8, b2=0.95)
+_FALLING = optax.cosine_decay_schedule(2.0, 1)  # A refit's pace, by the share of it that is done.
+
+
+class _Plan(NamedTuple):
+    refitting: Bool[AnyArray, ""]
+    close: Bool[AnyArray, ""]
+    penalties: Float[AnyArray, " stages"]
+    steps: Int[AnyArray, " stages"]
+    seed: UInt32[AnyArray, ""]
+    rows: Int[AnyArray, ""]
+
+
+@dataclasses.dataclass
+class Trainer:
+    """Trains on batches of the first `rows` rows. `losses` are those of the path and of a refit.
+
+    The rows past those are padding, so that tables of about one length share a program.
+    """
+
+    x: Float[Array, "padded d"]
+    y: Float[Array, "padded k"]
+    rows: int
+    rng: np.random.Generator
+    batch_size: int
+    losses: tuple[Loss, Loss]
+    optimizer: Optimizer | None
+
+    def flow(self, trial: Trial, stages: Sequence[tuple[float, int]]) -> list[Trial]:
+        """The trial after each stage of (penalty, steps). Once one term is left it stands still."""
+        (slots,) = in_slots([trial])
+        reached = jax.device_get(self._start(slots, False, stages))
+        return [eqx.combine(unstacked(reached, 0, i), slots.fixed) for i in range(len(stages))]
+
+    def refit(self, trials: Sequence[Trial], steps: int, *, close: bool = False) -> list[Trial]:
+        """Tune each trial's surviving terms and nugget, with a falling learning rate.
+
+        With `close`, three batches in four are of near neighbours. A random batch holds few of
+        those, and so mistakes fine structure for noise.
+        """
+        groups = list(in_slots(trials))
+        reached = jax.device_get(
+            [self._start(slots, True, [(0.0, steps)], close) for slots in groups]
+        )
+        return [
+            eqx.combine(unstacked(params, i, 0), slots.fixed)
+            for slots, params in zip(groups, reached, strict=True)
+            for i in np.flatnonzero(slots.filled)
+        ]
+
+    def _start(
+        self,
+        slots: Slots,
+        refitting: bool,
+        stages: Sequence[tuple[float, int]],
+        close: bool = False,
+    ) -> Trial:
+        penalties, steps = np.transpose([*stages, *[(0, 0)] * (STAGES - len(stages))])
+        plan = _Plan(
+            np.array(refitting),
+            np.array(close),
+            np.minimum(penalties, 1e30).astype(self.x.dtype),
+            steps.astype(np.int32),
+            np.array(self.rng.integers(2**32), np.uint32),
+            np.array(self.rows, np.int32),
+        )
+        size = min(self.rows, self.batch_size)
+        return _run(slots, plan, self.x, self.y, size, self.losses, self.optimizer)
+
+
+class _Flat(eqx.Module):
+    """The trainable numbers of a trial. As two vectors they compile far sooner than as a tree."""
+
+    raw_theta: Float[Array, " terms"]
+    rest: Float[Array, " parameters"]
+
+
+@partial(compiled, hurried=True)
+def _run(
+    slots: Slots,
+    plan: _Plan,
+    x: Array,
+    y: Array,
+    size: int,
+    losses: tuple[Loss, Loss],
+    optimizer: Optimizer | None,
+) -> Trial:
+    """The trainable arrays of each slot's trial after each stage."""
+    optimizer, rate = (_ADAM, _RATE) if optimizer is None else (optimizer, None)
+
+    def through_stages(start: Trial, filled: Array) -> Trial:
+        terms, fixed = eqx.partition(start.dictionary.terms, trainable(start.dictionary.terms))
+        rest, unravel = ravel_pytree((start.log_gain, start.raw_nugget, terms))
+        # The path leaves the gains and the nugget alone, and a refit leaves θ.
+        moves = plan.refitting | (jnp.arange(len(rest)) > len(start.log_gain))
+
+        def trial_of(flat: Any) -> Trial:
+            log_gain, raw_nugget, terms = unravel(jnp.where(moves, flat.rest, rest))
+            theta = jnp.where(plan.refitting, start.dictionary.theta, flat.raw_theta)
+            dictionary = with_terms(start.dictionary, eqx.combine(terms, fixed), theta)
+            return Trial(dictionary, log_gain, raw_nugget, start.sizes, start.floor)
+
+        def loss_on(rows: Array, flat: Any, grown: Array) -> Scalar:
+            kernel, nugget = trial_of(flat).settled(jnp)
+            nugget = jnp.where(plan.refitting, nugget, grown)
+            return _one_of(losses, plan.refitting, kernel, x[rows], y[rows], nugget)
+
+        def stage(state: FlowState, settings: tuple[Array, ...]) -> tuple[FlowState, Any]:
+            l1, steps, first = settings
+
+            def step(i: Array) -> Step:
+                seed = plan.seed + (first + i).astype(np.uint32)
+                rows = _batch(seed, x, plan.rows, size, plan.close & (i % 4 > 0))
+                pace = jnp.where(plan.refitting, _FALLING(i / steps), 1).astype(x.dtype)
+                return Step(partial(loss_on, rows), l1, pace)
+
+            kept: Any = state.last_good
+            ended = (first > 0) & (jnp.count_nonzero(kept.raw_theta) == 1)
+            count = jnp.where(filled & ~ended, steps, 0)
+            state = train(state, step, count, optimizer, start.settled(jnp)[1], rate=rate)[0]
+            return state, state.last_good
+
+        flat: Any = _Flat(start.dictionary.theta, rest)
+        settings = plan.penalties, plan.steps, jnp.cumsum(plan.steps) - plan.steps
+        reached = lax.scan(stage, first_state(flat, optimizer, rate), settings)[1]
+        return jax.vmap(lambda flat: eqx.filter(trial_of(flat), trainable(start)))(reached)
+
+    return slots.map(through_stages, size**2)
+
+
+def _batch(seed: Array, x: Array, n: Any, size: int, close: Array) -> Int[Array, " size"]:
+    """Random rows; with `close`, those of a larger random pool that lie nearest to its first."""
+    pool = shuffled_rows(seed, n, _POOL * size)
+
+    def nearest() -> Array:
+        distances = jnp.square(x[pool] - x[pool[:1]]).sum(axis=1).astype(np.float32)
+        distances = jnp.where(jnp.arange(len(pool)) < n, distances, jnp.inf)
+        return pool[jnp.sort(lax.top_k(-distances, size)[1])]  # Back in random order.
+
+    return lax.cond(close, nearest, lambda: pool[:size])
+
+
+def _one_of(
+    losses: tuple[Loss, Loss], second: Array, kernel: Dictionary, x: Array, y: Array, nugget: Array
+) -> Scalar:
+    """The first or the second loss. Two of ours share the kernel's compiled code."""
+    if all(loss in ON_GRAM for loss in losses):
+        # The constant is the intercept's prior; see `solution.left_out`.
+        gram = add_diagonal(training_gram(kernel, x) + 1 / len(x), nugget)
+        branches = [partial(ON_GRAM[loss], gram, y) for loss in losses]
+    else:
+        branches = [partial(loss, kernel, x, y, nugget=nugget) for loss in losses]
+    if losses[0] is losses[1]:
+        return branches[0]()
+    return lax.cond(second, branches[1], branches[0])
