@@ -84,6 +84,13 @@ def test_predict_answers_the_rows_that_it_can(ukp, fitted, model, monkeypatch, b
     np.testing.assert_allclose([float(row[1]) for row in rows if row[1]], expected, rtol=1e-12)
 
 
+def test_a_row_that_overflows_gets_no_nan(ukp, fitted):
+    Path("t.csv").write_text("u,v\n0.5,1\n1.7e308,1.7e308\n")
+    result = ukp("predict", fitted["model"], "t.csv", status=1)
+    assert result.out.splitlines()[2:] == [","]
+    assert "data row 2 overflows" in result.err
+
+
 @pytest.mark.parametrize("rows", ["1.5,\n,2.5\n", "1.5,2\n" * 400 + "Total,800\n"], ids=len)
 def test_a_prediction_that_fails_keeps_the_earlier_output(ukp, fitted, rows):
     Path("t.csv").write_text("u,v\n" + rows)

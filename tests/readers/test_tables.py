@@ -252,6 +252,18 @@ def test_text_past_a_limit_is_refused(read, monkeypatch, text, message):
         read(gzip.compress(text.encode()), "t.csv.gz")
 
 
+def test_a_row_of_too_many_cells_is_refused(read):
+    with pytest.raises(ValueError, match="line 5 is past the limit of 1,000,000 cells"):
+        read(CLEAN + "1," * 10**6)
+
+
+def test_short_rows_of_a_wide_table_come_in_small_batches(tmp_path):
+    (tmp_path / "t.csv").write_text(("0.5," * 999 + "1\n") * 300 + "1\n" * 3000)
+    batches = Table(tmp_path / "t.csv").scan([0], strict=False)
+    sizes, faults = np.transpose([(cells.size, len(faults)) for _, cells, faults in batches])
+    assert (max(sizes) < 2**19, sum(faults)) == (True, 3000)
+
+
 def test_a_wide_table_is_read_and_searched_by_name(tmp_path):
     values = np.random.default_rng(0).normal(size=(3, 10_000))
     pd.DataFrame(values).add_prefix("c").to_csv(tmp_path / "t.csv", index=False)

@@ -19,7 +19,7 @@ import numpy as np
 from ukpjax._readers import check_expansion, layout, named
 from ukpjax._readers.layout import Row, kind
 
-_BATCH_CHARACTERS, _ROW_CHARACTERS = 2**21, 2**24
+_BATCH_CHARACTERS, _ROW_CHARACTERS, _COLUMNS = 2**21, 2**24, 10**6
 _SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?")
 
 
@@ -59,7 +59,7 @@ class Table:
     def scan(self, columns: list[int], *, strict: bool = True) -> Iterator[tuple[Any, Any, Any]]:
         """Batches of: these columns in float64, all cells, and what is wrong with faulty rows."""
         rows, width, empty = self._data(), self._width, {*range(self._width)} - {*self.names}
-        while batch := _batch(rows):
+        while batch := _batch(rows, width):
             cells, faults = layout.grid(batch, width), {}
             values = _numbers(used := cells[:, columns], self.decimal)
             for i in np.flatnonzero(~np.isfinite(values).all(1)).tolist():
@@ -134,6 +134,8 @@ class Table:
             reader = csv.reader(lines(), delimiter=self.delimiter, skipinitialspace=True)
             try:
                 for cells in reader:
+                    if len(cells) > _COLUMNS:
+                        raise ValueError(f"line {line} is past the limit of {_COLUMNS:,} cells.")
                     yield line, cells
                     line, size = reader.line_num + 1, 0
             except csv.Error as error:
@@ -155,7 +157,7 @@ class Table:
     def _parquet(self) -> Iterator[Sequence[Any]]:
         from pyarrow.parquet import ParquetFile
 
-        with ParquetFile(self.path, pre_buffer=False) as file:
+        with ParquetFile(self.path, pre_buffer=False, buffer_size=2**13) as file:
             parts = map(file.metadata.row_group, range(file.num_row_groups))
             check_expansion(self.path, sum(max(p.total_byte_size, p.num_rows) for p in parts))
             yield (names := file.schema_arrow.names)
@@ -163,11 +165,12 @@ class Table:
                 yield from zip(*(column.to_pylist() for column in batch), strict=True)
 
 
-def _batch(rows: Iterator[Row]) -> list[Row]:
+def _batch(rows: Iterator[Row], width: int = 0) -> list[Row]:
+    """The next rows, so few that they stay small even when padded to `width`."""
     batch, size = list[Row](), 0
     while (size < _BATCH_CHARACTERS or len(batch) < 8) and (row := next(rows, None)):
         batch.append(row)
-        size += 8 * len(row[1]) + sum(map(len, row[1]))
+        size += 8 * max(width, len(row[1])) + sum(map(len, row[1]))
     return batch
 
 

@@ -56,14 +56,17 @@ def run(args: argparse.Namespace) -> None:
         nonlocal total, failed
         yield [table.names[i] for i in kept] + results
         for x, cells, faults in table.scan(features, strict=False):
-            for i in sorted(faults):
-                print(f"note: {args.table}: {faults[i]}.", file=sys.stderr)
-            answers = np.full((len(x), len(results)), "", object)
+            answers = np.full((len(x), len(results)), np.nan)
             if len(sound := np.delete(np.arange(len(x)), list(faults))):
-                with _files.blamed(args.table):
+                with _files.blamed(args.table), np.errstate(over="ignore", invalid="ignore"):
                     both = np.stack(model.predict(x[sound], return_std=True), axis=-1)
                 answers[sound] = both.reshape(len(sound), -1)
-            yield from np.hstack([cells[:, kept], answers]).tolist()
+            answered = np.isfinite(answers).all(axis=1, keepdims=True)
+            for i in np.flatnonzero(~answered):
+                fault = faults.setdefault(i, f"data row {total + i + 1} overflows the model")
+                print(f"note: {args.table}: {fault}.", file=sys.stderr)
+            written = np.where(answered, answers.astype(object), "")
+            yield from np.hstack([cells[:, kept], written]).tolist()
             total, failed = total + len(x), failed + len(faults)
             bar.update(len(x))
         if failed == total:  # An earlier output is worth more than an empty one.
