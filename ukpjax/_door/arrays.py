@@ -56,7 +56,7 @@ def as_floats(x: Any, name: str) -> AnyArray:
     if not isinstance(x, Table):
         return _widened(x)
     if x.matrix is not None:
-        return _widened(x.matrix)
+        return np.ascontiguousarray(_widened(x.matrix))  # Sums then round as an array's do.
     columns = [numbers_of(x.column(i, name), x, i, name) for i in range(x.width)]
     return side_by_side(columns).reshape(x.shape)
 

@@ -63,6 +63,8 @@ def from_array(array: np.ndarray) -> Column:
     values, hidden = np.asarray(array), np.ma.getmaskarray(array)
     if values.ndim != 1:
         raise TypeError("its cells are arrays")
+    if values.dtype == object and set(map(type, values)) <= {float, int, bool}:
+        values = values.astype(np.float64)
     if values.dtype.kind in "OSUT":
         cells = zip(values.tolist(), hidden, strict=True)
         return _from_objects([None if out or _is_missing(cell) else cell for cell, out in cells])
@@ -97,7 +99,7 @@ def _from_objects(cells: list[Any]) -> Column:
         wall = np.array([cell and cell.replace(tzinfo=None) for cell in cells], "M8[us]")
         ahead = np.array([cell and cell.utcoffset() for cell in cells], "m8[us]")
         return Column(wall - ahead, str(present[0].tzinfo), wall)
-    if all_are(object) and type(present[0]).__name__ == "Interval":  # The bins of `pandas.cut`.
+    if present and type(present[0]).__name__ == "Interval":  # The bins of `pandas.cut`.
         cells = [cell if cell is None else str(cell) for cell in cells]
     if any(isinstance(cell, str | bytes) for cell in cells):
         return Column(np.fromiter(cells, object, len(cells)))

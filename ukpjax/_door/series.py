@@ -78,11 +78,8 @@ def described_series(
     if times is None and dates is not None and order is not None:
         read = taken(dates, slice(first, None))
         clock = _step(read, getattr(getattr(source, "index", None), "freq", None), schema, name)
-    elif schema and {schema.clock, clock} == {"dates", "numbers"}:
-        raise TypeError(
-            f"`times` holds {clock}, but the forecaster was fitted on {schema.clock}, so their "
-            f"units need not agree. Pass {schema.clock}."
-        )
+    elif schema and clock and is_concrete(times):
+        _check_clock(clock, "dates" if schema.clock == "dates" else "numbers")
     if schema is None:
         names = source.names if isinstance(source, Table) else None
         schema = Schema.numeric(width, names, precision_of(series, values))
@@ -205,6 +202,14 @@ def _as_times(times: Any) -> tuple[AnyArray, str]:
         if len(table.shape) == 1 and dates.kind in ("date", "duration"):
             return elapsed(dates), "dates"
     return as_floats(table, "times"), "numbers"
+
+
+def _check_clock(clock: str, fitted: str) -> None:
+    if clock != fitted:
+        raise TypeError(
+            f"`times` holds {clock}, but the forecaster was fitted on {fitted}, so their units "
+            f"need not agree. Pass {fitted}."
+        )
 
 
 def _check_times(times: AnyArray, runs: int, length: int, each: str) -> None:
