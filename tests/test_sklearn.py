@@ -1,5 +1,8 @@
+import dataclasses
+
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.datasets import load_iris
 from sklearn.model_selection import GridSearchCV, KFold
@@ -37,3 +40,13 @@ def test_many_outputs_with_deviations_in_float64():
     assert std.shape == y.shape
     np.testing.assert_allclose(mean, y, atol=1e-4)
     assert not jax.config.jax_enable_x64
+
+
+def test_an_estimator_whose_model_keeps_no_names_matches_by_its_own():
+    """As one pickled by version 0.1 does."""
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 3)), columns=["a", "b", "c"])
+    regressor = KernelFlowRegressor(**SMALL, random_state=0).fit(x, x["a"])
+    assert regressor.feature_names_in_.tolist() == ["a", "b", "c"]
+    expected, model = regressor.predict(x), regressor.model_
+    object.__setattr__(model, "schema", dataclasses.replace(model.schema, names=None))
+    np.testing.assert_array_equal(regressor.predict(x[["c", "b", "a"]]), expected)

@@ -38,6 +38,8 @@ def in_days(values: np.ndarray) -> np.ndarray:
 
 def from_series(native: Any) -> Column:
     """A pandas, Polars or Arrow column."""
+    if isinstance(getattr(native, "dtype", None), np.dtype) and native.dtype.kind in "biuf":
+        return Column(native.to_numpy())  # Wide frames are mostly these.
     import narwhals as nw
 
     series = nw.from_native(native, series_only=True)

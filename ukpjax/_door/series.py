@@ -130,8 +130,9 @@ def _check_values(
         run, row, column = bad[0] + (0, first, 0)
         table = source if isinstance(source, Table) and len(source.shape) < 3 else None
         place = (table or array_table(stack[0])).place(row if order is None else order[row], column)
+        masked = np.ma.is_masked(given) and given.mask.reshape(stack.shape)[run, row, column]
         raise ValueError(
-            f"`{name}` holds {'masked entries, ' * np.ma.is_masked(given)}NaN or infinity, first "
+            f"`{name}` holds {'masked entries' if masked else 'NaN or infinity'}, first "
             f"in {place}{f' of run {run}' * (len(source.shape) == 3)}. Drop the missing rows and "
             "pass the times of the others as `times`."
         )

@@ -1,0 +1,161 @@
+"""Data that were once misread give the right result through the functions and the estimators."""
+
+import pickle
+
+import jax
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+
+import ukpjax
+from tests import oracles
+from ukpjax import kernels, measures
+from ukpjax.sklearn import KernelFlowClassifier, KernelFlowRegressor
+
+RNG, KEY = np.random.default_rng(0), jax.random.key(0)
+X, NEW = RNG.normal(size=(2, 100, 3))
+LABELS = [f"id{i}" for i in range(100)]
+TABLE, QUERIES = (pd.DataFrame(rows, LABELS, list("abc")) for rows in (X, NEW))
+SMALL = {"kernel": kernels.Gaussian(np.ones(3)), "steps": 20}
+LIBRARIES = [pd.DataFrame, pl.from_pandas, pa.table]
+
+
+def truth(x):
+    return np.sin(2 * x[:, 0]) + 0.5 * x[:, 1]
+
+
+Y = pd.Series(truth(X) + 0.05 * RNG.normal(size=100), LABELS, name="y")
+LEARNERS = {
+    "fit": lambda x, y, **options: ukpjax.fit(x, y, key=KEY, **SMALL | options),
+    "kernel_ridge": lambda x, y: ukpjax.kernel_ridge(kernels.Gaussian(), x, y, nugget=0.01),
+    "regressor": lambda x, y, **options: KernelFlowRegressor(random_state=0, **SMALL | options).fit(
+        x, y
+    ),
+    "classifier": lambda x, y: KernelFlowClassifier(random_state=0, **SMALL).fit(x, np.sign(y)),
+}
+
+
+@pytest.fixture(scope="module", params=LEARNERS)
+def learn(request):
+    return LEARNERS[request.param]
+
+
+@pytest.fixture(scope="module")
+def model(learn):
+    return learn(TABLE, Y)
+
+
+def test_a_frame_in_another_order_gives_the_same_predictions(model):
+    expected = model.predict(NEW)
+    assert np.corrcoef(expected, truth(NEW))[0, 1] > 0.7
+    for library in LIBRARIES:
+        reordered = library(QUERIES[["c", "b", "a"]].assign(note="text"))
+        np.testing.assert_array_equal(model.predict(reordered), expected)
+        with pytest.raises(ValueError, match=r"lacks the column\(s\) 'b'"):
+            model.predict(library(QUERIES[["a", "c"]]))
+    with pytest.warns(UserWarning, match="by position"):
+        np.testing.assert_array_equal(model.predict(QUERIES.add_prefix("_")), expected)
+    copy = pickle.loads(pickle.dumps(model))
+    np.testing.assert_array_equal(copy.predict(QUERIES.iloc[:, ::-1]), expected)
+
+
+def test_names_survive_a_file(tmp_path):
+    ukpjax.save(tmp_path / "model.ukp", model := LEARNERS["fit"](pl.from_pandas(TABLE), Y))
+    loaded = ukpjax.load(tmp_path / "model.ukp")
+    np.testing.assert_array_equal(loaded.predict(QUERIES.iloc[:, ::-1]), model.predict(NEW))
+
+
+def test_targets_in_another_order_are_paired_by_label(learn, model):
+    np.testing.assert_array_equal(learn(TABLE, Y.sort_values()).predict(NEW), model.predict(NEW))
+
+
+def with_cell(value):
+    table = TABLE.astype({"b": object})
+    table.iloc[7, 1] = value
+    return table
+
+
+HIDDEN = np.ma.masked_equal(with_cell(-9999).to_numpy(float), -9999)
+BAD = {
+    "masked": (HIDDEN, "masked entries, first in row 7, column 1"),
+    "masked rows": (list(HIDDEN), "row 7, column 1"),
+    "nan": (with_cell(np.nan).astype(float), r"row 7 \(index id7\), column 'b'"),
+    "na": (with_cell(pd.NA), r"row 7 \(index id7\), column 'b'"),
+    "null": (pl.from_pandas(with_cell(np.nan).astype(float)), "row 7, column 'b'"),
+    "text": (with_cell("n/a"), r"'n/a' in row 7 \(index id7\), column 'b'"),
+    "text in an array": (with_cell("n/a").to_numpy(), "'n/a' in row 7, column 1"),
+}
+
+
+def test_bad_cells_are_named_in_learning(learn, model):
+    for x, message in BAD.values():
+        with pytest.raises((TypeError, ValueError), match=message):
+            learn(x, Y)
+        with pytest.raises((TypeError, ValueError), match=message):
+            model.predict(x)
+    for y in (np.ma.array(Y, mask=np.arange(100) == 7), Y.where(Y.index != "id7")):
+        with pytest.raises(ValueError, match=r"`y` holds .* first in row 7"):
+            learn(TABLE, y)
+
+
+@pytest.mark.parametrize("bad", BAD)
+def test_bad_cells_are_named_in_comparing_and_forecasting(bad):
+    x, message = BAD[bad]
+    for call in (
+        lambda: ukpjax.distance(x, NEW),
+        lambda: ukpjax.pairwise([NEW, x]),
+        lambda: measures.cka(NEW, x),
+        lambda: ukpjax.fit_forecaster(x, key=KEY),
+    ):
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()
+
+
+def test_representations_are_paired_by_label():
+    shuffled = QUERIES.sample(frac=1, random_state=0)
+    assert ukpjax.distance(TABLE, shuffled) == pytest.approx(oracles.distance(X, NEW), rel=1e-4)
+    assert measures.cka(TABLE, shuffled) == measures.cka(X, NEW)
+    keep = pd.Series(np.arange(100) != 7, LABELS)
+    found = ukpjax.distance(HIDDEN, QUERIES, mask=keep[::-1])
+    assert found == pytest.approx(oracles.distance(X[keep], NEW[keep]), rel=1e-4)
+
+
+@pytest.mark.parametrize("learner", ["fit", "regressor"])
+def test_a_column_that_varies_by_one_rounding_is_constant(learner):
+    level = np.float32(0.1)
+    flicker = np.where(np.arange(100) % 9, level, np.nextafter(level, np.float32(1)))
+    options = {"kernel": kernels.Gaussian(np.ones(4))}
+    for x in (np.c_[X, flicker].astype(np.float32), TABLE.assign(d=flicker)):
+        model = LEARNERS[learner](x, Y, **options)
+        error = model.predict(np.c_[NEW, np.full(100, 0.101)]) - truth(NEW)
+        assert np.sqrt(np.mean(error**2)) < 0.2
+
+
+TIME = np.arange(103)
+WAVE = np.c_[np.exp(-TIME / 80) * np.sin(TIME / 3), np.exp(-TIME / 80) * np.cos(TIME / 3)]
+DAYS = pd.date_range("2024-01-01", periods=103, tz="Europe/Paris")
+SERIES = pd.DataFrame(WAVE, DAYS, ["u", "v"])[:100]
+LINEAR = {"key": KEY, "kernel": kernels.Linear(), "steps": 20}
+
+
+def test_a_series_newest_first_is_forecast_forwards():
+    forecaster = ukpjax.fit_forecaster(SERIES[::-1], **LINEAR)
+    history = SERIES.sample(frac=1, random_state=0)[["v", "u"]]
+    for same in (history, pl.from_pandas(history.reset_index()), WAVE[:100]):
+        np.testing.assert_allclose(forecaster.forecast(same, steps=3), WAVE[100:], atol=1e-3)
+
+
+def test_zoned_dates_as_times():
+    forecaster = ukpjax.fit_forecaster(SERIES[::-1], times=SERIES.index[::-1], **LINEAR)
+    ahead = forecaster.forecast(SERIES, steps=3, times=DAYS)
+    np.testing.assert_allclose(ahead, WAVE[100:], atol=1e-3)
+    elsewhere = pl.from_pandas(pd.Series(DAYS[-5:].tz_convert("Asia/Tokyo").as_unit("ms")))
+    np.testing.assert_array_equal(
+        forecaster.forecast(WAVE[98:100], steps=3, times=elsewhere), ahead
+    )
+    with pytest.raises(TypeError, match="fitted on dates"):
+        forecaster.forecast(SERIES, steps=3, times=TIME)
+    with pytest.warns(UserWarning, match="days apart"):
+        ukpjax.fit_forecaster(SERIES.drop(DAYS[50]), **LINEAR)
