@@ -1,5 +1,8 @@
 """Masks are not lost, rows are paired by their labels, and device arrays are checked in place."""
 
+import subprocess
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,7 +69,8 @@ def test_labels_that_do_not_settle_the_pairs_warn(index, why):
 def test_three_numbers_leave_an_accelerator_and_few_programs_are_kept(monkeypatch):
     monkeypatch.setattr(arrays, "_in_host_memory", lambda x: False)
     fetched, asarray = [], np.asarray
-    x = jnp.asarray(HIDDEN.filled(np.inf))
+    x, get = jnp.asarray(HIDDEN.filled(np.inf)), jax.device_get
+    monkeypatch.setattr(jax, "device_get", lambda a: fetched.append(a) or get(a))
     monkeypatch.setattr(np, "asarray", lambda a, *r, **k: fetched.append(a) or asarray(a, *r, **k))
     with pytest.raises(ValueError, match=r"first in row 2, column 1 \(1 of 4 rows\)"):
         check_finite(x, "x")
@@ -74,6 +78,29 @@ def test_three_numbers_leave_an_accelerator_and_few_programs_are_kept(monkeypatc
         jax.jit(lambda: check_finite(x, "x"))()
     check_finite(x, "x", np.arange(4) != 2)
     assert max(a.size for a in fetched if isinstance(a, jax.Array)) == 3
-    for rows in range(100):
-        arrays._on_device((rows, 3), x.dtype, False)
+    for rows in range(1, 35):
+        check_finite(jax.device_put(np.ones((rows, 1), np.float32)), "x")
     assert arrays._on_device.cache_info().currsize == 32
+
+
+SHARDED = """
+import jax, numpy as np, pytest
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
+from ukpjax._door import check_finite
+
+jax.config.update("jax_num_cpu_devices", 2)
+x = np.ones((6, 4), np.float32)
+x[[1, 4], [0, 3]] = np.nan
+for kind in (AxisType.Auto, AxisType.Explicit):
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(kind,))
+    for axes in (("d",), (None, "d"), ()):
+        sharded = jax.device_put(x, NamedSharding(mesh, PartitionSpec(*axes)))
+        with jax.transfer_guard("disallow"), pytest.raises(ValueError, match="row 1, column 0"):
+            check_finite(sharded, "x")
+        with jax.set_mesh(mesh), pytest.raises(ValueError, match="row 4, column 3"):
+            check_finite(sharded, "x", np.arange(6) > 1)
+"""
+
+
+def test_an_array_spread_over_devices_is_checked_there():
+    assert subprocess.run([sys.executable, "-c", SHARDED]).returncode == 0

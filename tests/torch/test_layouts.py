@@ -71,6 +71,23 @@ def test_a_sequence_first_input_with_its_mask():
     assert_rows(activations(model, [(IDS.T, REAL.T)], layers="1")["1"], alone)
 
 
+@pytest.mark.filterwarnings("ignore:enable_nested_tensor")
+def test_two_sequence_first_inputs():
+    model = nn.Transformer(4, 2, 1, 1, 8, dropout=0)
+    batch = {"src": torch.randn(4, 4, 4), "tgt": torch.randn(3, 4, 4)}
+    assert_rows(activations(model, [batch], layers="")[""], model(**batch).mean(0))
+
+
+def test_a_mask_over_the_last_axis_of_a_1d_convolution():
+    layer, x = nn.Conv1d(2, 3, 1), torch.randn(4, 2, 4) * REAL[:, None]
+    assert_rows(activations(layer, [(x, REAL)], layers="", pool="tokens")[""], layer(x).mT[REAL])
+
+
+def test_a_sparse_input():
+    model, x = nn.Sequential(Apply(torch.Tensor.to_dense), nn.Linear(4, 2)), torch.randn(5, 3, 4)
+    assert_rows(activations(model, [x.to_sparse()], layers="")[""], model(x).mean(1))
+
+
 def test_an_axis_that_only_happens_to_be_as_long_as_the_batch_is_refused():
     positions = nn.Sequential(Apply(lambda ids: torch.arange(ids.shape[1])), nn.Embedding(4, 3))
     with pytest.raises(ValueError, match="no axis is known to hold the batch"):

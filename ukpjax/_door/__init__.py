@@ -2,7 +2,7 @@
 
 from ukpjax._door.alignment import aligned
 from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
-from ukpjax._door.examples import as_examples, as_queries, check_present, described_examples
+from ukpjax._door.examples import as_examples, check_present, described_examples
 from ukpjax._door.notices import ResolutionWarning, warn
 from ukpjax._door.options import (
     check_choice,
@@ -15,7 +15,7 @@ from ukpjax._door.options import (
 )
 from ukpjax._door.representations import Named, checked_rows, enumerated
 from ukpjax._door.schema import Schema, described
-from ukpjax._door.series import Series, as_gaps, as_series, described_series
+from ukpjax._door.series import Series, described_series
 from ukpjax._door.tables import is_table
 
 __all__ = [
@@ -27,10 +27,7 @@ __all__ = [
     "aligned",
     "as_examples",
     "as_floats",
-    "as_gaps",
-    "as_queries",
     "as_rows",
-    "as_series",
     "check_choice",
     "check_count",
     "check_finite",

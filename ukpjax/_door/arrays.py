@@ -164,12 +164,16 @@ def check_finite(
     """
     if not is_concrete(x, mask) or not x.size:
         return
-    if _in_host_memory(x):
-        found = _first_fault(np, missing, np.asarray(x), mask if mask is None else np.asarray(mask))
+    if isinstance(x, jax.Array) and x.is_fully_replicated:
+        x = x.addressable_data(0)
+    keep = jax.device_get(mask)
+    if isinstance(x, np.ndarray) or _in_host_memory(x):
+        found = _first_fault(np, missing, np.asarray(x), keep)
     else:
-        with jax.ensure_compile_time_eval():
-            found = _on_device(x.shape, x.dtype, missing)(x, mask)
-    count, row, column = np.asarray(found).tolist()
+        program = _on_device(x.shape, x.dtype, x.sharding, missing, mask is not None)
+        with jax.transfer_guard_host_to_device("allow"):
+            found = jax.device_get(program(x, keep))
+    count, row, column = found.tolist()
     if count:
         table = source if isinstance(source, Table) else as_table(source) or array_table(x)
         masked = isinstance(source, np.ma.MaskedArray) and not missing
@@ -181,9 +185,9 @@ def check_finite(
         )
 
 
-def _in_host_memory(x: AnyArray) -> bool:
+def _in_host_memory(x: jax.Array) -> bool:
     """Whether NumPy can read `x` where it lies, which takes neither a copy nor a compilation."""
-    return isinstance(x, np.ndarray) or [device.platform for device in x.devices()] == ["cpu"]
+    return [device.platform for device in x.devices()] == ["cpu"]
 
 
 def _first_fault(xp: Any, missing: bool, x: Any, mask: Any) -> Any:
@@ -197,6 +201,8 @@ def _first_fault(xp: Any, missing: bool, x: Any, mask: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=32)
-def _on_device(shape: tuple[int, ...], dtype: Any, missing: bool) -> Any:
-    """A function of its own for each shape, so that its program is freed when it is evicted."""
-    return jax.jit(lambda x, mask: _first_fault(jnp, missing, x, mask))
+def _on_device(shape: Any, dtype: Any, sharding: Any, missing: bool, masked: bool) -> Any:
+    """A program that is freed when it is evicted, and runs at once even inside a `jit`."""
+    x = jax.ShapeDtypeStruct(shape, dtype, sharding=sharding)
+    mask = jax.ShapeDtypeStruct(shape[:1], bool) if masked else None
+    return jax.jit(functools.partial(_first_fault, jnp, missing)).lower(x, mask).compile()

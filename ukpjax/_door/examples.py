@@ -32,11 +32,6 @@ def as_examples(x: Any, y: Any, *, minimum: int = 2) -> tuple[Any, Any]:
     return described_examples(x, y, minimum=minimum)[:2]
 
 
-def as_queries(x: Any, width: int) -> Any:
-    """`x` as (m, width): rows to predict at, with columns matched by position."""
-    return Schema.numeric(width).rows(x)
-
-
 def check_present(labels: Any, name: str) -> None:
     """Refuse labels of any kind among which one is missing or masked."""
     table = as_table(labels) or array_table(np.asanyarray(labels))

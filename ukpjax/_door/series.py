@@ -234,20 +234,3 @@ def _gaps(times: Any, runs: int) -> Any:
         if np.ptp(gaps) <= min(rounding, 0.01 * gaps.min()):
             gaps = np.full_like(gaps, gaps.mean())
     return gaps.repeat(runs // len(gaps), axis=0)
-
-
-def as_series(
-    series: Any, name: str, *, width: int | None = None, last: int | None = None
-) -> tuple[AnyArray, bool]:
-    """`series` as (runs, length, d), cut to its `last` rows, and whether it came as a stack."""
-    schema = None if width is None else Schema.numeric(width)
-    return described_series(series, name, schema=schema, last=last)[:2]
-
-
-def as_gaps(times: Any, runs: int, length: int, each: str) -> Any:
-    """The differences of `times` as (runs, length − 1), or None without times."""
-    if times is None:
-        return None
-    times = _as_times(times)[0]
-    _check_times(times, runs, length, each)
-    return _gaps(times, runs)

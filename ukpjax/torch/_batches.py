@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ukpjax.torch._modules import tensors_in
+from ukpjax.torch._modules import is_dense, tensors_in
 
 Mask = Callable[[Any], Tensor] | None
 _KEEPS, _HIDES = "attention_mask", "src_key_padding_mask"
@@ -23,13 +23,13 @@ class Batch:
         values: The positional argument under the key 0, and the others by name.
         keep: The tokens to pool, (n, tokens).
         real: The tokens that are not padding, where that is known.
-        time_first: Whether the model takes its main input as (tokens, n, ...).
+        turned: The keys of those that the model takes as (tokens, n, ...).
     """
 
     values: dict[Any, Any]
     keep: Tensor | None
     real: Tensor | None
-    time_first: bool
+    turned: tuple[Any, ...]
 
     @classmethod
     def read(cls, model: nn.Module, batch: Any, mask: Mask, time_first: bool = False) -> "Batch":
@@ -39,9 +39,9 @@ class Batch:
         values: dict[Any, Any] = {0: batch}
         if isinstance(batch, Mapping):
             values = {k: v for k, v in batch.items() if k not in ("label", "labels")}
-        if time_first:
-            values = _main_transposed(values)
-        inputs = values.get(_main(values))
+        turned = _sequences(values) if time_first else ()
+        values = _transposed(values, turned)
+        inputs = _main(values)
         keep = (
             None
             if mask is None
@@ -58,26 +58,31 @@ class Batch:
             values = {
                 k: v.to(weight.device) if torch.is_tensor(v) else v for k, v in values.items()
             }
-        return cls(values, real if keep is None else keep, real, time_first)
+        return cls(values, real if keep is None else keep, real, turned)
 
     @property
     def inputs(self) -> Any:
         """The main input: the first tensor that is not a mask. None if there is none."""
-        return self.values.get(_main(self.values))
+        return _main(self.values)
 
     @property
     def count(self) -> int | None:
-        return next((tensor.size(0) for tensor in tensors_in(self.values)), None)
+        return next((tensor.size(0) for tensor in tensors_in([self.inputs, self.values])), None)
+
+    @property
+    def resizable(self) -> bool:
+        """Whether inputs can be taken out of it, as they cannot from sparse or nested tensors."""
+        return self.inputs is not None and all(map(is_dense, tensors_in(self.values)))
 
     def run(self, model: nn.Module) -> None:
-        values = _main_transposed(self.values) if self.time_first else dict(self.values)
+        values = _transposed(self.values, self.turned)
         model(*([values.pop(0)] if 0 in values else []), **values)
 
     def mapped(self, function: Callable[[Any], Any]) -> "Batch":
         """With `function` applied to each tensor, the masks too."""
         values = {k: function(v) if torch.is_tensor(v) else v for k, v in self.values.items()}
         keep, real = (None if m is None else function(m) for m in (self.keep, self.real))
-        return Batch(values, keep, real, self.time_first)
+        return Batch(values, keep, real, self.turned)
 
     def rows(self, rows: list[int]) -> "Batch":
         """Some of the inputs."""
@@ -89,7 +94,7 @@ class Batch:
 
     def leads(self) -> list[int]:
         """How much padding comes before each input, unless the batch gives the positions."""
-        if self.real is None or self.inputs is None or "position_ids" in self.values:
+        if self.real is None or not self.resizable or "position_ids" in self.values:
             return []
         if self.real.ndim != 2 or self.inputs.shape[:2] != self.real.shape:
             return []
@@ -113,16 +118,22 @@ class Batch:
         return self.mapped(lambda x: x[:, first:] if x.shape[:2] == shape else x)
 
 
+def _data(values: dict[Any, Any]) -> dict[Any, Tensor]:
+    tensors = {k: v for k, v in values.items() if torch.is_tensor(v) and v.ndim}
+    return {k: v for k, v in tensors.items() if not str(k).endswith("mask")}
+
+
 def _main(values: dict[Any, Any]) -> Any:
-    return next(
-        (k for k, v in values.items() if torch.is_tensor(v) and v.ndim and "mask" not in str(k)),
-        None,
-    )
+    return next(iter(_data(values).values()), None)
 
 
-def _main_transposed(values: dict[Any, Any]) -> dict[Any, Any]:
-    main = _main(values)
-    return values | {main: values[main].transpose(0, 1)}
+def _sequences(values: dict[Any, Any]) -> tuple[Any, ...]:
+    """The keys of the tensors whose second axis is as long as the main input's."""
+    return tuple(k for k, v in _data(values).items() if v.shape[1:2] == _main(values).shape[1:2])
+
+
+def _transposed(values: dict[Any, Any], keys: tuple[Any, ...]) -> dict[Any, Any]:
+    return values | {key: values[key].transpose(0, 1) for key in keys}
 
 
 def _oriented(mask: Tensor, inputs: Any, time_first: bool) -> Tensor:
@@ -137,15 +148,14 @@ def _oriented(mask: Tensor, inputs: Any, time_first: bool) -> Tensor:
 
 def _padding(inputs: Any, extras: list[Any], keep: Tensor | None, time_first: bool) -> Any:
     """The real tokens if they are known, and the member of a tuple batch that marks them."""
-    if inputs is None or inputs.is_nested or inputs.ndim < 2:
+    if inputs is None or not is_dense(inputs) or inputs.ndim < 2:
         return None, None
     tokens = inputs.ndim == 3 or (inputs.ndim == 2 and not inputs.is_floating_point())
-    readings = []
-    for extra in extras:
-        if tokens and torch.is_tensor(extra) and ((extra == 0) | (extra == 1)).all():
-            ones = _oriented(extra.bool(), inputs, time_first)
-            if ones.shape == inputs.shape[:2]:
-                readings += [(real, extra) for real in (ones, ~ones) if _ends_are_cut(real)]
+    readings = _readings(inputs, extras, time_first) if tokens else []
+    if inputs.ndim == 3 and not readings:  # (n, channels, tokens), if the values bear it out.
+        inputs, given = inputs.mT, inputs
+        readings = [r for r in _readings(inputs, extras, False) if _is_filler(inputs, r[0])]
+        inputs = inputs if readings else given
     for real, extra in readings:
         if keep is not None and torch.equal(real, keep.to(real.device)):
             return real, extra
@@ -154,16 +164,24 @@ def _padding(inputs: Any, extras: list[Any], keep: Tensor | None, time_first: bo
     if len(certain) == 1:
         return certain[0]
     if keep is not None:  # A mask that hides real words only chooses what to pool.
-        fits = keep.shape == inputs.shape[:2]
-        return (
-            keep if fits and (inputs.is_floating_point() or _is_filler(inputs, keep)) else None
-        ), None
+        return keep if keep.shape == inputs.shape[:2] and _is_filler(inputs, keep) else None, None
     if padded:
         raise ValueError(
             "A batch holds a tensor of 0s and 1s that may be a padding mask, or targets. If it is "
             "a mask, say so, as in `mask=lambda batch: batch[1]`; if not, leave it out."
         )
     return readings[0] if readings else (None, None)
+
+
+def _readings(inputs: Tensor, extras: list[Any], time_first: bool) -> list[tuple[Tensor, Tensor]]:
+    """Each way to read one of `extras` as a padding mask: the real tokens, and that tensor."""
+    readings = []
+    for extra in extras:
+        if torch.is_tensor(extra) and is_dense(extra) and extra.ndim == 2:
+            ones = _oriented(extra.bool(), inputs, time_first)
+            if ones.shape == inputs.shape[:2] and ((extra == 0) | (extra == 1)).all():
+                readings += [(real, extra) for real in (ones, ~ones) if _ends_are_cut(real)]
+    return readings
 
 
 def _ends_are_cut(real: Tensor) -> bool:

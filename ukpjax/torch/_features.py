@@ -10,11 +10,10 @@ import re
 import weakref
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ukpjax.torch._modules import tensors_in
+from ukpjax.torch._modules import is_dense, tensors_in
 
 _MAKES = {
     1: re.compile(r"conv(_transpose)?\dd"),
@@ -89,7 +88,7 @@ class FeatureTrace(TorchFunctionMode):
 
 
 def _dense(value: Any) -> list[Tensor]:
-    return [x for x in tensors_in(value) if x.layout == torch.strided and not x.is_nested]
+    return [x for x in tensors_in(value) if is_dense(x)]
 
 
 def _carried(name: str, source: Tensor, result: Tensor) -> dict[int, int]:

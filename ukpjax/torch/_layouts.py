@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ukpjax.torch._batches import Batch
 from ukpjax.torch._features import FeatureTrace
-from ukpjax.torch._modules import forgotten, hooked, tensors_in
+from ukpjax.torch._modules import forgotten, hooked, is_dense, tensors_in
 
 
 class Layout(NamedTuple):
@@ -35,7 +35,7 @@ class _Trial(NamedTuple):
 
 def takes_time_first(model: nn.Module, batch: Batch) -> bool:
     """Whether the model's first recurrent or attention layer takes the first axis for time."""
-    if batch.inputs is None or batch.inputs.ndim < 2 or not _sequence_layers(model):
+    if not batch.resizable or batch.inputs.ndim < 2 or not _sequence_layers(model):
         return False
     two, three = (_trial(model, {}, batch.rows([0] * n)).sequence for n in (2, 3))
     if two is None or three is None:
@@ -49,7 +49,7 @@ def find_layouts(
     """The layout of each output; with `features`, its feature axis too."""
     trace = FeatureTrace() if features else None
     two = three = None
-    if batch.inputs is not None and not batch.inputs.is_nested:
+    if batch.resizable:
         small = batch.rows([0, 0])
         two, three = _trial(model, layers, small, trace), _trial(model, layers, batch.rows([0] * 3))
     if two is None or three is None or not (two.finished and three.finished):
@@ -71,7 +71,7 @@ def find_layouts(
     open_ = [
         name for name, layout in layouts.items() if layout.ndim > 2 and layout.features is None
     ]
-    if trace is None or not open_ or small.inputs is None or small.inputs.is_nested:
+    if trace is None or not open_ or not small.resizable:
         return layouts
 
     # Features are what keeps its size when the input is cut short.
@@ -119,7 +119,7 @@ def _trial(
 
     def take(name: str, returned: Any) -> None:
         for output in tensors_in(returned)[:1]:
-            if not output.is_nested:
+            if is_dense(output):
                 shapes[name] = tuple(output.shape)
                 nodes[name] = -1 if trace is None else trace.node(output)
                 twins[name] = [i for i in range(1, output.ndim) if _holds_twice(output, i)]

@@ -35,6 +35,11 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [value] if isinstance(value, Tensor) and value.ndim else []
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is neither sparse nor nested."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 @contextlib.contextmanager
 def hooked(layers: dict[str, nn.Module], take: Callable[[str, Any], None]) -> Iterator[None]:
     """Call `take(name, returned)` after each layer; its second call is named `name#2`."""
