@@ -11,6 +11,7 @@ import numpy as np
 
 import ukpjax
 from ukpjax import storage
+from ukpjax._learn.precision import in_float64
 from ukpjax._readers.columns import find_columns
 from ukpjax._readers.layout import holds_text
 from ukpjax._readers.tables import Table
@@ -65,7 +66,7 @@ def run(args: argparse.Namespace) -> None:
     order = np.random.default_rng(args.seed).permutation(len(x))
     test, train = map(np.sort, np.split(order, [round(args.holdout * len(x))]))
     options = {name: value for name in ("steps", "rank") if (value := getattr(args, name))}
-    with jax.enable_x64(True), _files.blamed(args.table):
+    with in_float64(), _files.blamed(args.table):
         key = jax.random.key(args.seed)
         model = ukpjax.fit(x.iloc[train], y[train], key=key, progress=args.progress, **options)
         scores = _scores(model, x.iloc[test], y[test]) if len(test) else []

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from ukpjax import storage
+from ukpjax._learn.precision import in_float64
 from ukpjax._progress import progress_bar
 from ukpjax._readers.columns import find_columns
 from ukpjax._readers.tables import Table
@@ -58,9 +58,8 @@ def run(args: argparse.Namespace) -> None:
         for x, cells, faults in table.scan(features, strict=False):
             answers = np.full((len(x), len(results)), np.nan)
             if len(sound := np.delete(np.arange(len(x)), list(faults))):
-                with _files.blamed(args.table), np.errstate(over="ignore", invalid="ignore"):
-                    both = np.stack(model.predict(x[sound], return_std=True), axis=-1)
-                answers[sound] = both.reshape(len(sound), -1)
+                with _files.blamed(args.table):
+                    answers[sound] = _answers(model, x[sound], len(results))
             answered = np.isfinite(answers).all(axis=1, keepdims=True)
             for i in np.flatnonzero(~answered):
                 fault = faults.setdefault(i, f"data row {total + i + 1} overflows the model")
@@ -72,7 +71,7 @@ def run(args: argparse.Namespace) -> None:
         if failed == total:  # An earlier output is worth more than an empty one.
             raise ValueError(f"no row of {args.table} could be answered; the notes say why.")
 
-    with jax.enable_x64(True), progress_bar(None, "predict", args.progress) as bar:
+    with in_float64(), progress_bar(None, "predict", args.progress) as bar:
         model = storage.load(args.model)
         _files.write_csv(args.output, rows())
     if failed:
@@ -80,6 +79,19 @@ def run(args: argparse.Namespace) -> None:
             f"{failed} of the {total} rows of {args.table} have no answer; the notes say why. "
             "The others were written."
         )
+
+
+def _answers(model: Any, x: np.ndarray, width: int) -> np.ndarray:
+    """Each row's means and stds. The model refuses a batch for one row, which halving finds."""
+    try:
+        with np.errstate(over="ignore", invalid="ignore"):
+            return np.stack(model.predict(x, return_std=True), axis=-1).reshape(len(x), width)
+    except ValueError:
+        if np.abs(x).max() < np.finfo(np.float32).max:  # No overflow, so every row would fail.
+            raise
+    if len(x) == 1:
+        return np.full((1, width), np.nan)
+    return np.vstack([_answers(model, half, width) for half in np.array_split(x, 2)])
 
 
 def _feature_columns(table: Table, trained: dict[str, Any]) -> list[int]:
