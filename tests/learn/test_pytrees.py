@@ -95,7 +95,7 @@ def test_data_on_the_device_stay_there(first, monkeypatch):
 
 def test_an_accelerators_batched_search_finds_the_same_model(first, monkeypatch):
     def as_on_a_gpu(*operands, cpu, default):
-        together = getattr(cpu, "args", [None])[0].__name__ == "one"
+        together = "batch_map" in getattr(cpu.args[0], "__qualname__", "")
         return (default if together else cpu)(*operands)  # Factorisations still loop.
 
     monkeypatch.setattr(batching, "by_platform", as_on_a_gpu)

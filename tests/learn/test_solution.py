@@ -12,8 +12,7 @@ from ukpjax._learn.scores import evidence
 from ukpjax._learn.solution import solved
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels._gram import Gram
-from ukpjax.solvers import Cholesky, Nystrom
-from ukpjax.solvers.features import landmark_rows
+from ukpjax.solvers import Cholesky, Nystrom, features
 
 N = 40
 RNG = np.random.default_rng(0)
@@ -27,7 +26,7 @@ def covariance(a, b, rank):
     def gram(a, b):
         return np.exp(-cdist(a, b) / 2)
 
-    marks = X[landmark_rows(N, rank)]
+    marks = X[features.landmark_rows(N, rank)]
     return gram(a, marks) @ np.linalg.solve(gram(marks, marks), gram(marks, b))
 
 
@@ -40,7 +39,8 @@ def test_code_length_is_the_gaussian_density_at_its_best_scale(rank, solver, x64
 
 
 @SOLVERS
-def test_the_solution_matches_refitting_without_each_row(rank, solver, x64):
+def test_the_solution_matches_refitting_without_each_row(rank, solver, x64, monkeypatch):
+    monkeypatch.setattr(features, "_BLOCK", 7)
     ridge, found, sound = jax.device_get(solved(solver, KERNEL, X, Y, np.array(10.0)))
     gram = covariance(X, X, rank) + 1 / N  # With the intercept's prior.
 

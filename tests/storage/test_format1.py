@@ -89,8 +89,8 @@ def test_a_new_fingerprint_compares_with_an_old_one():
 
 def test_every_stored_class_and_function_has_a_sample():
     text = ""
-    for name in SAMPLES:
-        with safe_open(path(name), "numpy") as file:
+    for sample in FOLDER.parent.glob("format*/*.ukp"):
+        with safe_open(sample, "numpy") as file:
             text += json.dumps(json.loads(file.metadata()["ukpjax"])["value"])
     assert [name for name in CLASSES if f'"class": "{name}"' not in text] == []
     assert [name for name in FUNCTIONS if f'"function": "{name}"' not in text] == []

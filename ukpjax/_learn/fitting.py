@@ -114,7 +114,7 @@ def fit(
     if rank is not None:
         check_count(rank, "rank", minimum=2)
     solver = Cholesky() if rank is None else Nystrom(int(rank))
-    check_solve_fits(solver, x, working_dtype(), memory_limit)
+    check_solve_fits(solver, x, working_dtype(), memory_limit if rank is None else None)
 
     x_shift, x_scale = shift_and_scale(x, schema.eps)
     y_shift, y_scale = shift_and_scale(y, targets.eps)

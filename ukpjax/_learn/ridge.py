@@ -155,15 +155,16 @@ def kernel_ridge(
 
 
 def check_solve_fits(solver: Solver, x: Any, dtype: np.dtype, limit: int | None = None) -> None:
-    """Refuse a solve whose n × n matrices would not fit in memory."""
-    if not solver.thin:
-        check_memory(
-            _MATRICES_AT_ONCE * len(x) ** 2 * dtype.itemsize,
-            f"An exact fit to the {len(x):,} rows of `x`",
-            "Call `fit` with `rank=2048` for a Nyström fit, which is linear in the rows.",
-            device_of(x),
-            limit,
-        )
+    """Refuse a solve whose matrices would not fit in memory."""
+    n, rank = len(x), solver.columns(len(x))
+    entries = _MATRICES_AT_ONCE * rank**2 + solver.thin * n * rank
+    what, remedy = (
+        (f"A fit of rank {rank:,}", "Lower `rank`.")
+        if solver.thin
+        else ("An exact fit", "Call `fit` with `rank=2048` for a Nyström fit, linear in the rows.")
+    )
+    what = f"{what} to the {n:,} rows of `x`"
+    check_memory(entries * dtype.itemsize, what, remedy, device_of(x), limit)
 
 
 @compiled

@@ -23,6 +23,7 @@ from ukpjax.kernels._gram import Gram
 from ukpjax.solvers import Cholesky, Solver
 
 _RATIO = 10**0.25  # Between the ridges at which a thin solver's code length is tried.
+_FILLS_A_DEVICE = 2**22  # Entries in a matrix past which a batch, with its empty slots, is waste.
 
 
 @dataclasses.dataclass
@@ -35,8 +36,10 @@ class Scorer:
 
     def __call__(self, trials: Sequence[Trial]) -> list[Candidate]:
         """A candidate for each trial, with infinite lengths if no ridge made its solve succeed."""
-        groups = [_scores(self.solver, slots, self.x, self.y) for slots in in_slots(trials)]
-        scores, price = np.concatenate(jax.device_get(groups)).tolist(), np.log(len(self.x)) / 2
+        n = len(self.x)
+        size = 1 if n * self.solver.columns(n) > _FILLS_A_DEVICE else None
+        groups = [_scores(self.solver, slots, self.x, self.y) for slots in in_slots(trials, size)]
+        scores, price = np.concatenate(jax.device_get(groups)).tolist(), np.log(n) / 2
         candidates = []
         for trial, (nats, rho, nugget) in zip(trials, scores, strict=False):
             kernel, terms = trial.settled()[0], int(trial.support.sum())

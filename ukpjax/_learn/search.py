@@ -42,6 +42,7 @@ class Search:
     criterion: str
     bar: Any
     found: list[tuple[Candidate, Trial]] = dataclasses.field(default_factory=list)
+    _ranked: dict[int, tuple[list[int], float]] = dataclasses.field(default_factory=dict)
 
     @property
     def best(self) -> tuple[Candidate, Trial]:
@@ -93,9 +94,12 @@ class Search:
 
     def _weakest_first(self, trial: Trial) -> tuple[list[int], float]:
         """Its terms, by the length without each and without a refit; and the least such length."""
-        places = np.flatnonzero(trial.support).tolist()
-        lengths = self._screened([trial.without(place) for place in places])
-        return [places[i] for i in np.argsort(lengths, kind="stable")], min(lengths)
+        if id(trial) not in self._ranked:  # `found` keeps it alive.
+            places = np.flatnonzero(trial.support).tolist()
+            lengths = self._screened([trial.without(place) for place in places])
+            order = np.argsort(lengths, kind="stable")
+            self._ranked[id(trial)] = [places[i] for i in order], min(lengths)
+        return self._ranked[id(trial)]
 
     def _pare(self, trial: Trial) -> None:
         """Drop each term whose loss pays even before a refit, then refit, until none is left."""

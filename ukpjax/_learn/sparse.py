@@ -18,6 +18,7 @@ from ukpjax.kernels._parameters import for_evaluation
 from ukpjax.kernels._stationary import Radial
 
 _WIDE = 32  # Past this width distances cost more than the rest of a term, so terms share them.
+_RADIAL = tuple(Radial.__subclasses__())  # Ours alone: a user's subclass may override anything.
 
 Weighted = tuple[Array, Any]  # A θ and its term.
 
@@ -58,7 +59,7 @@ def _split(
     places = [
         place
         for place, term in enumerate(terms)
-        if grouped and type(term)._evaluate is Radial._evaluate
+        if grouped and type(term) in _RADIAL
         if pairs.x.shape[1] <= _WIDE or term.log_lengthscale.size > 1
     ]
     if len(places) < 2:

@@ -5,16 +5,19 @@ few landmark rows.
 """
 
 import math
+from collections.abc import Callable
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ukpjax._linalg.factorisations import cholesky, eigh, invert_triangle, whitening
 from ukpjax._linalg.hashing import index_hash
-from ukpjax._linalg.products import add_diagonal, matmul
+from ukpjax._linalg.products import add_diagonal, matmul, symmetric_product
 from ukpjax.kernels import Linear
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._profiles import safe_sqrt
@@ -22,6 +25,8 @@ from ukpjax.solvers.interface import Columns, Factorisation, Posterior, Scalar, 
 from ukpjax.solvers.smoothers import Thin
 
 Small = Float[Array, "m m"]
+
+_BLOCK = 4096  # Rows at a time, so that the features are the only matrix of their size.
 
 
 class Features(NamedTuple):
@@ -57,7 +62,10 @@ class Woodbury(Factorisation):
         return spare * jnp.log(self.ridge) - 2 * jnp.log(jnp.diagonal(self.root)).sum()
 
     def inverse_diagonal(self) -> Float[Array, " n"]:
-        return (1 - self.smoother().diagonal()) / self.ridge
+        def leverages(features: Array) -> Array:
+            return jnp.square(matmul(features, self.root)).sum(axis=1)
+
+        return (1 - _by_blocks(leverages, self.features.values)) / self.ridge
 
     def posterior(self, y: Columns) -> Posterior:
         values, vectors = eigh(self.covariance)
@@ -85,7 +93,16 @@ class _OnFeatures(Solver):
     rank: int = eqx.field(static=True)
 
     def decompose(self, read: Features) -> tuple[Features, Small]:
-        return read, matmul(read.values.T, read.values)
+        values = read.values
+        if len(values) <= 2 * _BLOCK:
+            return read, matmul(values.T, values)
+
+        def add(i: Array, total: Small) -> Small:
+            block = lax.dynamic_slice_in_dim(values, i * _BLOCK, _BLOCK).T
+            return total + symmetric_product(block, block)
+
+        rest = values[len(values) // _BLOCK * _BLOCK :]
+        return read, lax.fori_loop(0, len(values) // _BLOCK, add, matmul(rest.T, rest))
 
     def factor(self, shared: tuple[Features, Small], ridge: Scalar) -> Woodbury:
         exact = isinstance(self, Covariance)
@@ -148,12 +165,28 @@ class Nystrom(_OnFeatures):
         return Features(nystrom_features(gram, landmarks, basis), basis)
 
     def missed(self, gram: Gram, shared: tuple[Features, Small]) -> Float[Array, " n"]:
-        return jnp.maximum(gram.diagonal() - jnp.square(shared[0].values).sum(axis=1), 0)
+        kept = _by_blocks(lambda features: jnp.square(features).sum(axis=1), shared[0].values)
+        return jnp.maximum(gram.diagonal() - kept, 0)
 
 
 def nystrom_features(gram: Gram, landmarks: Array, basis: Small) -> Float[Array, "n m"]:
     """The features of `gram`'s rows, for `basis = whitening(kernel(landmarks))`."""
-    return gram.weighted(matmul(gram.kernel(gram.x, landmarks), basis))
+    return gram.weighted(_by_blocks(lambda x: matmul(gram.kernel(x, landmarks), basis), gram.x))
+
+
+def _by_blocks(function: Callable[[Array], Array], rows: Array) -> Array:
+    """A function that acts row by row. The last block overlaps the one before, to spare a copy."""
+    if len(rows) <= 2 * _BLOCK:
+        return function(rows)
+    count = -(-len(rows) // _BLOCK)
+    size = -(-len(rows) // count)
+
+    def fill(i: Array, out: Array) -> Array:
+        block = function(lax.dynamic_slice_in_dim(rows, i * size, size))
+        return lax.dynamic_update_slice_in_dim(out, block, i * size, 0)
+
+    like = jax.eval_shape(function, rows[:size])
+    return lax.fori_loop(0, count, fill, jnp.zeros((len(rows), *like.shape[1:]), like.dtype))
 
 
 def landmark_rows(n: int, rank: int, *, seed: int = 0) -> Int[np.ndarray, " m"]:

@@ -1,0 +1,50 @@
+"""Samples of what format 2 changed. Never rewrite them; running this module adds any new one."""
+
+import pickle
+from pathlib import Path
+
+import equinox as eqx
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import ukpjax
+from tests.storage.test_format1 import PAIR, QUERIES, SAMPLES, X, Y
+from ukpjax._pytrees import Stored
+
+FOLDER = Path(__file__).with_name("format2")
+CHANGED = {name: SAMPLES[name] for name in ("paused training", "forecaster")}
+CHANGED["model"] = (
+    lambda: ukpjax.fit(pd.DataFrame(X, columns=["a", "b"]), Y, PAIR, key=jax.random.key(0)),
+    lambda model: model.predict(pd.DataFrame(QUERIES[:, ::-1], columns=["b", "a"])),
+)
+
+
+def path(name):
+    return FOLDER / f"{name.replace(' ', '-')}.ukp"
+
+
+@pytest.mark.parametrize("name", CHANGED)
+def test_a_sample_loads_and_gives_what_it_gave(name):
+    expected = ukpjax.storage.read_metadata(path(name))["expected"]
+    np.testing.assert_allclose(CHANGED[name][1](ukpjax.load(path(name))), expected, 2e-3, 1e-4)
+
+
+class Grown(Stored):
+    first: int
+    later: str = eqx.field(static=True, default="default")
+
+
+def test_a_field_that_was_added_later_takes_its_default():
+    older = object.__new__(Grown)
+    object.__setattr__(older, "first", 1)
+    assert vars(pickle.loads(pickle.dumps(older))) == {"first": 1, "later": "default"}
+
+
+if __name__ == "__main__":
+    FOLDER.mkdir(exist_ok=True)
+    for name, (make, use) in CHANGED.items():
+        if not path(name).exists():
+            sample = make()
+            ukpjax.save(path(name), sample, metadata={"expected": np.array(use(sample)).tolist()})
