@@ -63,7 +63,7 @@ def spacings(dates: Column) -> dict[str, np.ndarray]:
     days = wall.astype("M8[D]")
     if dates.kind == "date" and len(set(wall - days)) == 1:
         months = days.astype("M8[M]")
-        if len(set(days - months)) == 1 or len(set(days - (months + 1))) == 1:
+        if len(set(days - months)) == 1 or len(set(days - (months + np.timedelta64(1, "M")))) == 1:
             gaps["month(s)"] = np.diff(months).astype(float)
     gaps["day(s)"] = in_days(np.diff(dates.values))
     if dates.kind == "date":

@@ -142,10 +142,10 @@ def _time_order(dates: Column, times: Any, dated: bool, table: Any, name: str) -
     """The order that sorts the rows by date, or None if `times` overrule it; and `times` in it."""
     length = len(dates.values)
     order = np.argsort(dates.values, kind="stable")
-    repeats = np.flatnonzero(np.diff(dates.values[order]) == np.timedelta64(0))
+    repeats = np.flatnonzero(np.diff(dates.values[order]) == np.timedelta64(0, "s"))
     given = None if times is None or not is_concrete(times) else np.asarray(times)[..., :length]
     if given is not None and (np.diff(given) > 0).all():
-        if (np.diff(dates.values) >= np.timedelta64(0)).all():
+        if (np.diff(dates.values) >= np.timedelta64(0, "s")).all():
             return np.arange(length), times
         if dated and np.allclose(given - given[..., :1], elapsed(taken(dates, order)), 1e-9, 0):
             return order, times  # They are the index, sorted.
