@@ -89,11 +89,14 @@ def test_a_frame_is_read_by_its_dates_and_names(forecaster):
     np.testing.assert_allclose(dated.forecast(frame[["v", "u"]]), forecaster.forecast(SERIES[:150]))
 
 
-def test_a_forecast_that_overflows_is_refused():
+def test_a_forecast_that_overflows_warns_and_holds_no_nan():
     doubling = 2.0 ** np.arange(12)
     rule = fit_forecaster(doubling, key=KEY, kernel=kernels.Linear(), delay=1, steps=20)
-    with pytest.raises(ValueError, match="grows without bound"):
-        rule.forecast(doubling, steps=2000)
+    with pytest.warns(RuntimeWarning, match="grows without bound"):
+        ahead = rule.forecast(doubling, steps=2000)[:, 0]
+    assert ahead[0] == pytest.approx(4096, rel=1e-3)
+    assert (ahead > 0).all()
+    assert ahead[-1] == np.inf
 
 
 def test_a_trend_carries_on_past_the_levels_it_has_seen():

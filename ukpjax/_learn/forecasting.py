@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax import kernels
-from ukpjax._door import AnyArray, Schema, check_count, described_series, is_concrete
+from ukpjax._door import AnyArray, Schema, check_count, described_series, is_concrete, warn
 from ukpjax._learn.delays import delay_vectors, drifting, examples, without_wobble
 from ukpjax._learn.fitting import check_standardised, fit
 from ukpjax._learn.precision import in_float64, working_dtype
@@ -211,10 +211,13 @@ def _predict(forecaster: Forecaster, stack: Any, gaps: Any, steps: int) -> Any:
         if not is_concrete(result):
             return result if dtype == np.float64 else _without_derivative(result.astype(dtype))
     result = np.array(jax.device_get(result))
-    if len(lost := np.flatnonzero(~np.isfinite(result).all(axis=(0, 2)))):
-        raise ValueError(
-            f"The forecast grows without bound, and overflows at step {lost[0] + 1}. Ask for fewer "
-            "`steps`, or check that `history` is in the units of the training series."
+    lost = np.logical_or.accumulate(~np.isfinite(result).all(axis=2), axis=1)
+    if lost.any():  # The other histories of a stack, and the earlier steps, are still of use.
+        result[lost] = np.inf
+        warn(
+            f"A forecast grows without bound, and is infinite from step {lost.any(0).argmax() + 1} "
+            "on. Ask for fewer `steps`, or check that `history` is in the training series' units.",
+            RuntimeWarning,
         )
     return result
 
