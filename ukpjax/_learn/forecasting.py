@@ -207,7 +207,7 @@ def _default_dictionary(width: int) -> Dictionary:
 def _predict(forecaster: Forecaster, stack: Any, gaps: Any, steps: int) -> Any:
     dtype = working_dtype()
     with in_float64():
-        result = _roll_out(forecaster, stack, gaps, int(steps))
+        result: Any = _roll_out(forecaster, stack, gaps, int(steps))
         if not is_concrete(result):
             return result if dtype == np.float64 else _without_derivative(result.astype(dtype))
     result = np.array(jax.device_get(result))

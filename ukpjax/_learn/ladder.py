@@ -50,7 +50,7 @@ def best_rung(
         )
         return best, after, rising | turns | failed, moved
 
-    def goes_on(state: tuple[Rung, Array, Array, Array]) -> Array:
+    def goes_on(state: tuple[Rung, Array, Array, Array]) -> Any:
         return (floor <= state[1]) & (state[1] <= LARGEST_RIDGE)
 
     start = jnp.clip(jnp.nan_to_num(start), floor, LARGEST_RIDGE)

@@ -82,8 +82,8 @@ def _from_factors(total: Square, weights: Array, factors: Array, profiles: Any) 
     return _summed(total, weights, factors, profiles, _squared)
 
 
-def _forward(total: Square, *terms: Any) -> tuple[Square, Any]:
-    return _summed(total, *terms, _squared), terms
+def _forward(total: Square, weights: Array, factors: Array, profiles: Any) -> tuple[Square, Any]:
+    return _summed(total, weights, factors, profiles, _squared), (weights, factors, profiles)
 
 
 def _backward(terms: Any, slope: Square) -> tuple[Any, ...]:

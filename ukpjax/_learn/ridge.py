@@ -169,7 +169,7 @@ def check_solve_fits(solver: Solver, x: Any, dtype: np.dtype, limit: int | None 
 
 @compiled
 def _solved(
-    solver: Solver, gram: Gram, y: Array, nugget: Array, shift: Array, schema: Schema, flat: bool
+    solver: Solver, gram: Gram, y: Array, nugget: Array, shift: Any, schema: Schema, flat: bool
 ) -> tuple[KernelRidge, Array]:
     factor, y = solver(gram, nugget), y.astype(gram.x.dtype)
     ridge = ridge_from(gram.kernel, solver.support(gram), factor, y[:, 0] if flat else y, schema)

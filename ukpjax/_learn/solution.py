@@ -52,7 +52,7 @@ def left_out(factor: Factorisation, y: Float[Array, "n k"]) -> LeftOut:
 
 
 @partial(compiled, hurried=True)
-def solved(solver: Solver, kernel: Dictionary, x: Array, y: Array, nugget: Array) -> Solution:
+def solved(solver: Solver, kernel: Dictionary, x: Array, y: Array, nugget: Any) -> Solution:
     """The fit at the ridge near `nugget` with the least leave-one-out error."""
     gram = Gram(Sparse(kernel), x)
     shared = solver.decompose(solver.read(gram))

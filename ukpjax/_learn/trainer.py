@@ -135,7 +135,7 @@ def _run(
             nugget = jnp.where(plan.refitting, nugget, grown)
             return _one_of(losses, plan.refitting, kernel, x[rows], y[rows], nugget)
 
-        def stage(state: FlowState, settings: tuple[Array, ...]) -> tuple[FlowState, Any]:
+        def stage(state: FlowState, settings: Any) -> tuple[FlowState, Any]:
             l1, steps, first = settings
 
             def step(i: Array) -> Step:
@@ -158,7 +158,7 @@ def _run(
     return slots.map(through_stages, size**2)
 
 
-def _batch(seed: Array, x: Array, n: Any, size: int, close: Array) -> Int[Array, " size"]:
+def _batch(seed: Any, x: Array, n: Any, size: int, close: Any) -> Int[Array, " size"]:
     """Random rows; with `close`, those of a larger random pool that lie nearest to its first."""
     pool = shuffled_rows(seed, n, _POOL * size)
 
@@ -171,7 +171,7 @@ def _batch(seed: Array, x: Array, n: Any, size: int, close: Array) -> Int[Array,
 
 
 def _one_of(
-    losses: tuple[Loss, Loss], second: Array, kernel: Dictionary, x: Array, y: Array, nugget: Array
+    losses: tuple[Loss, Loss], second: Any, kernel: Dictionary, x: Array, y: Array, nugget: Array
 ) -> Scalar:
     """The first or the second loss. Two of ours share the kernel's compiled code."""
     if all(loss in ON_GRAM for loss in losses):

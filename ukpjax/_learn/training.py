@@ -123,7 +123,8 @@ def learn_kernel(
     stride = min(_LONGEST_RUN, -(-steps // _PROGRESS_UPDATES)) if progress else _LONGEST_RUN
     shape = (batches, min(batch_size, len(x)))
     x = without_offset(x, kernel)
-    data = *jax.device_put((x, y)), key, as_scalar(l1), as_scalar(nugget)
+    x, y = jax.device_put((x, y))
+    data = x, y, key, as_scalar(l1), as_scalar(nugget)
     with progress_bar(stop - start, "learn_kernel", progress) as bar:
         for first in range(start, stop, stride) or [start]:
             count = min(stride, stop - first)

@@ -135,6 +135,6 @@ def padded_stack(trees: Sequence[Any], size: int) -> Any:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
 
 
-def unstacked(stack: Any, *index: int) -> Any:
+def unstacked(stack: Any, *index: Any) -> Any:
     """One member of a stack of NumPy arrays."""
     return jax.tree.map(lambda leaf: leaf[(*index, ...)], stack)

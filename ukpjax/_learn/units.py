@@ -12,7 +12,7 @@ from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 
 
-def as_scalar(value: ArrayLike) -> AnyArray:
+def as_scalar(value: ArrayLike) -> Any:
     """A setting as an array, so that a new value compiles nothing."""
     return value if isinstance(value, jax.Array) else np.asarray(value, float)
 

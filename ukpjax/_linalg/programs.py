@@ -68,7 +68,7 @@ def compiled(function: Function, *, donate: bool = False, hurried: bool = False)
 @functools.cache
 def _hurry() -> dict[str, Any] | None:
     """Options that halve the time to compile for a CPU, in the versions of XLA that have them."""
-    options = {"xla_cpu_use_fusion_emitters": False}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     nothing = jax.device_put(np.zeros(0, np.float32), host_device())
     try:
         jax.jit(lambda x: x).lower(nothing).compile(options)
