@@ -1,7 +1,7 @@
 """The last solve of `fit`. Leave-one-out residuals choose its ridge and scale its error bars."""
 
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
