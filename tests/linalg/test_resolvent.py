@@ -4,14 +4,17 @@ import pytest
 
 from tests import oracles
 from ukpjax._linalg.krylov import leading_eigenvectors
+from ukpjax._linalg.programs import compiled
 from ukpjax._linalg.resolvent import resolvent
 
 
-def test_tiles_and_lapack_both_invert_on_uneven_tiles():
-    s = oracles.gaussian(oracles.normalized(oracles.layer(403, 32, 0))) / 403
+@pytest.mark.parametrize(("n", "compile"), [(403, jax.jit), (515, compiled)])
+def test_tiles_and_lapack_both_invert_on_uneven_tiles(n, compile):
+    program = compile(resolvent)
+    s = oracles.gaussian(oracles.normalized(oracles.layer(n, 32, 0))) / n
     for lam in (1.0, 1e-3, 1e-5):  # The last is too stiff for tiles.
-        expected = np.linalg.inv(np.eye(403) + s / lam)
-        found = jax.jit(resolvent)(np.float32(s), np.float32(lam))
+        expected = np.linalg.inv(np.eye(n) + s / lam)
+        found = program(np.float32(s), np.float32(lam))
         np.testing.assert_allclose(found, expected, atol=2e-7 / lam**0.6 + 1e-6)
 
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from ukpjax._linalg.products import matmul, sampled
+from ukpjax._linalg.products import diagonal, matmul, sampled
 from ukpjax.kernels._gram import Gram
 
 _SATURATED = 0.8  # Effective dimension over n.
@@ -37,15 +37,15 @@ class Shape(NamedTuple):
 
 def gram_shape(gram: Gram) -> Shape:
     """The shape of a weighted Gram matrix, from a few of its rows."""
-    some, diagonal = gram.take(sampled(len(gram))), gram.diagonal()
+    some, own_sizes = gram.take(sampled(len(gram))), gram.diagonal()
     assert gram.roots is not None and some.roots is not None
     rows = some.against(gram)
-    own = jnp.diagonal(rows[:, sampled(len(gram))])
+    own = diagonal(rows[:, sampled(len(gram))])
     # Rounding in the distances can put a row beyond a tiny lengthscale of itself.
-    isolated = (own.sum() == 0) & (diagonal[sampled(len(gram))].sum() > 0)
+    isolated = (own.sum() == 0) & (own_sizes[sampled(len(gram))].sum() > 0)
     overlap = jnp.where(isolated, 0, jnp.square(rows).sum() / jnp.square(own).sum() - 1)
     contrast = 1 - matmul(some.roots, matmul(rows, gram.roots)) / own.sum()
-    return Shape(diagonal.sum(), overlap, jnp.where((gram.x != gram.x[:1]).any(), contrast, 1))
+    return Shape(own_sizes.sum(), overlap, jnp.where((gram.x != gram.x[:1]).any(), contrast, 1))
 
 
 def collapses(health: Health, names: list[str], n: int, lam: np.ndarray) -> list[str]:

@@ -14,6 +14,11 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
+    """`jnp.diagonal` as one strided read, which compiles in a fraction of the time."""
+    return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
+
+
 def add_diagonal(matrix: Float[Array, "n n"], values: ArrayLike) -> Float[Array, "n n"]:
     """`matrix + diag(values)`, in a form that fuses with its neighbours."""
     index = jnp.arange(len(matrix))

@@ -7,10 +7,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ukpjax._linalg.products import matmul
+from ukpjax._linalg.products import diagonal, matmul
 
 _SLAB = 8192  # Columns per product: short sums round less, and a slab stays in cache.
 NEAR = 0.02  # Below this share of the norms, the product has lost two digits of its six.
@@ -28,29 +29,34 @@ def squared_separation(
 def _separation(e: Array, f: Array | None) -> Array:
     other = e if f is None else f
 
-    def expand(start: Any, size: int) -> Array:
-        x = lax.dynamic_slice_in_dim(e, start, size, axis=1)
-        centre = x.mean(axis=0, keepdims=True)
-        x = x - centre
+    size = min(_SLAB, e.shape[1])
+
+    def add_slab(sums: Array, first: Array) -> tuple[Array, None]:
+        start = jnp.minimum(first, e.shape[1] - size)  # The last slab overlaps the one before.
+        x, y = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (e, other))
+        centre, fresh = (
+            x.mean(axis=0, keepdims=True),
+            start + np.arange(size, dtype=np.uint32)[None] >= first,
+        )
+        x = jnp.where(fresh, x - centre, 0)
         if f is None:
             dots = matmul(x, x.T)
-            return jnp.stack([jnp.diagonal(dots)[:, None] + jnp.diagonal(dots)[None, :], dots])
-        y = lax.dynamic_slice_in_dim(f, start, size, axis=1) - centre
-        return jnp.stack([(x * x).sum(1)[:, None] + (y * y).sum(1)[None, :], matmul(x, y.T)])
+            return sums + jnp.stack([diagonal(dots)[:, None] + diagonal(dots)[None, :], dots]), None
+        y = jnp.where(fresh, y - centre, 0)
+        norms = (x * x).sum(1)[:, None] + (y * y).sum(1)[None, :]
+        return sums + jnp.stack([norms, matmul(x, y.T)]), None
 
-    slabs, rest = divmod(e.shape[1], _SLAB)
-    sums = expand(slabs * _SLAB, rest)
-    if slabs:
-        sums = lax.fori_loop(0, slabs, lambda i, s: s + expand(i * _SLAB, _SLAB), sums)
+    zeros = jnp.zeros((2, len(e), len(other)), e.dtype)
+    sums = lax.scan(add_slab, zeros, np.arange(0, e.shape[1], size, dtype=np.uint32))[0]
     out = sums[0] - 2 * sums[1]
     near = out < NEAR * sums[0]
     if f is None:
         near = jnp.triu(near, 1)
-    rows, columns = jnp.nonzero(near, size=near.size)
+    order = jnp.argsort(~near.ravel(), stable=False).astype(np.uint32)
 
     def subtract(k: Array, out: Array) -> Array:
-        i, j = rows[k], columns[k]
-        return out.at[i, j].set(jnp.square(e[i] - other[j]).sum())
+        i, j = jnp.divmod(order[k], len(other))
+        return lax.dynamic_update_slice(out, jnp.square(e[i] - other[j]).sum()[None, None], (i, j))
 
     out = lax.fori_loop(0, near.sum(), subtract, out)
     return out if f is not None else jnp.triu(out, 1) + jnp.triu(out, 1).T

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ukpjax._linalg.products import matmul
+from ukpjax._linalg.products import diagonal, matmul
 
 _NARROW = 4  # Up to this width, subtracting is as fast as a product, and does not cancel.
 _SUBTRACTED = 32  # Up to this width, float32 subtracts even though that is slower.
@@ -116,7 +116,7 @@ def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
         return _summed(lambda u, v: jnp.square(_gap(u, v)), x, y, min(x.shape[1], _UNROLLED))
     dots = matmul(x, other.T)
     if y is None:  # Norms read off the same product make the diagonal exactly zero.
-        norms = jnp.diagonal(dots)[:, None] + jnp.diagonal(dots)[None, :]
+        norms = diagonal(dots)[:, None] + diagonal(dots)[None, :]
     else:
         norms = (x * x).sum(1)[:, None] + (y * y).sum(1)[None, :]
     out = norms - 2 * dots

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ukpjax._linalg.factorisations import cholesky, inverse, invert_triangle, solve_triangular
-from ukpjax._linalg.products import add_diagonal
+from ukpjax._linalg.products import add_diagonal, diagonal
 from ukpjax._linalg.resolvent import resolvent
 from ukpjax.solvers.interface import Columns, Factorisation, Scalar, Solver, Task, dense_cost
 from ukpjax.solvers.smoothers import Dense, Square, tikhonov_slope
@@ -34,7 +34,7 @@ class Triangle(Factorisation):
         return self.unwhiten(self.whiten(y))
 
     def logdet(self) -> Scalar:
-        return 2 * jnp.log(jnp.diagonal(self.lower)).sum()
+        return 2 * jnp.log(diagonal(self.lower)).sum()
 
     def whitener(self) -> Square:
         return invert_triangle(self.lower)
@@ -47,7 +47,7 @@ class Triangle(Factorisation):
 
     def rounding(self, smoother: Dense, trace: Scalar) -> Scalar:
         # The error is entry by entry, in proportion to the diagonal.
-        return smoother.sensitivity(jnp.diagonal(self.matrix)) * super().rounding(smoother, trace)
+        return smoother.sensitivity(diagonal(self.matrix)) * super().rounding(smoother, trace)
 
 
 class Cholesky(Solver):
@@ -65,8 +65,8 @@ class Cholesky(Solver):
 def _smoother(s: Square, lam: Scalar) -> Dense:
     r = resolvent(s, lam)
     # H = S R / λ gives a small diagonal entry to full relative accuracy, but cancels for small λ.
-    diagonal = jnp.einsum("ij,ij->i", s, r, precision="highest") / lam
-    return Dense.with_diagonal(r, diagonal, jnp.diagonal(s) < lam / 2)
+    entries = jnp.einsum("ij,ij->i", s, r, precision="highest") / lam
+    return Dense.with_diagonal(r, entries, diagonal(s) < lam / 2)
 
 
 @_smoother.defjvp

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.batching import each_pair
 from ukpjax._linalg.factorisations import qr
 from ukpjax._linalg.krylov import leading_eigenvectors
-from ukpjax._linalg.products import add_diagonal, matmul, packed, sampled, squared_overlap
+from ukpjax._linalg.products import add_diagonal, diagonal, matmul, packed, sampled, squared_overlap
 from ukpjax._linalg.separation import NEAR, squared_separation
 
 Scalar = Float[Array, ""]
@@ -58,15 +58,15 @@ class Dense(Smoother):
     tail: Float[Array, " n"]
 
     @classmethod
-    def with_diagonal(cls, residual: Square, diagonal: Array, known: Array) -> Self:
+    def with_diagonal(cls, residual: Square, entries: Array, known: Array) -> Self:
         """Attach the digits of `H`'s diagonal, where they are `known`."""
-        return cls(residual, jnp.where(known, 1 - jnp.diagonal(residual) - diagonal, 0))
+        return cls(residual, jnp.where(known, 1 - diagonal(residual) - entries, 0))
 
     def apply(self, y: Columns) -> Columns:
         return matmul(self.matrix(), y)
 
     def diagonal(self) -> Float[Array, " n"]:
-        return 1 - jnp.diagonal(self.residual) - self.tail
+        return 1 - diagonal(self.residual) - self.tail
 
     def matrix(self) -> Square:
         return add_diagonal(add_diagonal(-self.residual, 1), -self.tail)
@@ -83,13 +83,13 @@ class Dense(Smoother):
         return tasks, matmul(rows, tasks), jnp.square(rows).sum(axis=1)
 
     def stored(self) -> "Packed":
-        return Packed(packed(self.residual), jnp.diagonal(self.residual), self.tail)
+        return Packed(packed(self.residual), diagonal(self.residual), self.tail)
 
-    def sensitivity(self, diagonal: Float[Array, " n"]) -> Scalar:
-        """The share of an error `E` in `S`, which has this diagonal, that `R E R` keeps."""
-        some = sampled(len(diagonal))
-        sizes = diagonal[some] * jnp.square(self.residual[some]).sum(axis=1)
-        return sizes.sum() / jnp.maximum(diagonal[some].sum(), jnp.finfo(sizes.dtype).tiny)
+    def sensitivity(self, main: Float[Array, " n"]) -> Scalar:
+        """The share of an error `E` in `S`, whose diagonal is `main`, that `R E R` keeps."""
+        some = sampled(len(main))
+        sizes = main[some] * jnp.square(self.residual[some]).sum(axis=1)
+        return sizes.sum() / jnp.maximum(main[some].sum(), jnp.finfo(sizes.dtype).tiny)
 
 
 class Packed(eqx.Module):
