@@ -20,7 +20,11 @@ def batched(x, size):
 def both_passes(rep):
     stream = Stream(rep, devices=1, progress=False)
     survey = stream.survey(rank=50, seed=3)
-    return survey, list(stream.replay(survey))
+    return survey, [plain(chunk, survey) for chunk in stream.replay(survey)]
+
+
+def plain(chunk, survey):
+    return (survey.origin + chunk.unit * np.asarray(chunk.values, float))[: chunk.length]
 
 
 def in_turn(*passes):
@@ -28,13 +32,30 @@ def in_turn(*passes):
     return lambda: iter([remaining.pop(0)])
 
 
-@pytest.mark.parametrize("rep", [X, batched(X, 7), batched(X, 5000), X.tolist(), pd.DataFrame(X)])
-def test_chunks_and_statistics_do_not_depend_on_the_batches(rep):
+def on_device(size):
+    return lambda: map(jnp.asarray, batched(X, size)())
+
+
+@pytest.mark.parametrize(
+    "rep",
+    [
+        X,
+        batched(X, 7),
+        batched(X, 5000),
+        X.tolist(),
+        pd.DataFrame(X),
+        on_device(700),
+        on_device(5000),
+    ],
+)
+def test_chunks_and_statistics_do_not_depend_on_the_batches(rep, x64):
     survey, chunks = both_passes(rep)
     assert [len(chunk) for chunk in chunks] == [2048] * 4 + [808]
-    np.testing.assert_array_equal(np.concatenate(chunks), X)
-    np.testing.assert_array_equal(survey.landmarks, X[landmark_rows(len(X), 50, seed=3)])
-    np.testing.assert_allclose(survey.mean, X.mean(axis=0), atol=1e-12)
+    np.testing.assert_allclose(np.concatenate(chunks), X, atol=1e-14)
+    np.testing.assert_allclose(
+        plain(survey.landmarks, survey), X[landmark_rows(len(X), 50, seed=3)], atol=1e-14
+    )
+    np.testing.assert_allclose(survey.origin + survey.offset, X.mean(axis=0), atol=1e-12)
     assert survey.spread == pytest.approx(np.sqrt(X.var(axis=0).sum()), rel=1e-12)
 
 
@@ -56,14 +77,14 @@ def test_batches_may_be_empty_of_any_type_and_share_a_buffer():
             buffer[0] = row
             yield buffer
 
-    np.testing.assert_array_equal(both_passes(batches)[1], [x.reshape(8, 6)])
+    np.testing.assert_allclose(both_passes(batches)[1], [x.reshape(8, 6)], rtol=1e-6)
 
 
 def test_torch_batches():
     torch = pytest.importorskip("torch")
     x = torch.arange(24.0, requires_grad=True).reshape(3, 8).bfloat16().T
     for rep in (x, batched(x, 3)):
-        np.testing.assert_array_equal(both_passes(rep)[1], [np.arange(24).reshape(3, 8).T])
+        np.testing.assert_allclose(both_passes(rep)[1], [np.arange(24).reshape(3, 8).T], rtol=1e-6)
 
 
 def edited(row, value):
@@ -134,4 +155,4 @@ def test_edits_to_a_copy_on_write_map_are_kept(tmp_path):
     np.save(tmp_path / "x.npy", X)
     mapped = np.load(tmp_path / "x.npy", mmap_mode="c")
     mapped[100] = 7
-    np.testing.assert_array_equal(np.concatenate(both_passes(mapped)[1]), edited(100, 7))
+    np.testing.assert_allclose(np.concatenate(both_passes(mapped)[1]), edited(100, 7), atol=1e-6)

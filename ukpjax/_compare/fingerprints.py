@@ -1,6 +1,5 @@
 """Fingerprints: summaries of about 1 MB from which UKP distances can be estimated later."""
 
-import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -13,19 +12,21 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import resolution
 from ukpjax._compare.settings import lam_grid, same_setting
-from ukpjax._compare.sketches import BLOCKS, TAIL_BLOCKS, sketch, sum_rows
-from ukpjax._compare.streams import Stream
-from ukpjax._door import check_count, check_mesh, enumerated, warn
+from ukpjax._compare.sketches import BLOCKS, TAIL_BLOCKS, sketches, sum_rows
+from ukpjax._compare.streams import Stream, rescaled
+from ukpjax._door import check_count, check_mesh, enumerated, is_concrete, warn
 from ukpjax._linalg.factorisations import whitening
 from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.separation import squared_separation
+from ukpjax._pytrees import Pytree
 from ukpjax.kernels import Gaussian, Kernel
-from ukpjax.kernels._base import _gram, as_kernel
+from ukpjax.kernels._base import as_kernel
 from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._parameters import thawed
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Fingerprint:
-    """What `fingerprint` returns. Pass it to `distance`, `pairwise` or `save`.
+class Fingerprint(Pytree):
+    """What `fingerprint` returns. Pass it to `distance`, `pairwise` or `save`. It is a pytree.
 
     Attributes:
         kernel, lam, normalize, size, rank, label: the settings that it was made with.
@@ -35,12 +36,12 @@ class Fingerprint:
 
     kernel: Kernel
     lam: Float[np.ndarray, "*L"]
-    normalize: bool
-    size: int
-    rank: int
-    seed: int
-    label: str | None
-    rows: int
+    normalize: bool = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+    rank: int = eqx.field(static=True)
+    seed: int = eqx.field(static=True)
+    label: str | None = eqx.field(static=True)
+    rows: int = eqx.field(static=True)
     _blocks: Float[np.ndarray, "*L blocks side side"]
     _tail: Float[np.ndarray, "*L tail side side"]  # What the later half of the landmarks added.
     _residuals: Float[np.ndarray, " buckets"]  # A sketch of the diagonal of K − FFᵀ, over n.
@@ -99,28 +100,20 @@ def fingerprint(
 
     stream = Stream(rep, devices=1 if mesh is None else mesh.size, progress=progress)
     survey = stream.survey(rank=rank, seed=seed)
-    n, m, dtype = survey.rows, len(survey.landmarks), jax.dtypes.canonicalize_dtype(survey.dtype)
-    centre = survey.mean * (normalize or kernel._shiftable(len(survey.mean)))
+    n, dtype = survey.rows, survey.landmarks.values.dtype
+    centred = normalize or kernel._shiftable(len(survey.origin))
+    centre = np.where(centred, survey.offset, -survey.origin)
     scale = survey.spread if normalize and survey.spread else 1.0
-
-    def prepare(rows: np.ndarray) -> np.ndarray:
-        with np.errstate(over="ignore"):  # An infinity is refused with its remedy.
-            return ((rows - centre) / scale).astype(dtype)
-
-    landmarks = prepare(survey.landmarks)
-    gram = _gram(kernel, landmarks, None)
+    landmarks = rescaled(survey.landmarks, centre, scale)
     # Where `lam` allows, float64 takes float32's jitter, so that their fingerprints agree.
-    whitener = jax.jit(whitening)(
-        gram, min(float(np.finfo(np.float32).eps), 1e-3 * float(lam.min()))
-    )
-    chunks = map(prepare, stream.replay(survey))
+    jitter = np.asarray(min(float(np.finfo(np.float32).eps), 1e-3 * lam.min()), dtype)
+    basis, shape = _basis(kernel, landmarks, jitter)
+    chunks = ((rescaled(chunk, centre, scale), chunk.length) for chunk in stream.replay(survey))
     buckets = BLOCKS * -(-size // 8)
-    sums = sum_rows(kernel, landmarks, whitener, chunks, buckets=buckets, seed=seed, mesh=mesh)
-    sketches = [jax.device_get(sketch(sums, dtype.type(n * value))) for value in lam.flat]
-    blocks, tail, dimension = (
-        np.stack(part).reshape(lam.shape + part[0].shape).astype(np.float32)
-        for part in zip(*sketches, strict=True)
-    )
+    sums = sum_rows(kernel, landmarks, basis, chunks, buckets=buckets, seed=seed, mesh=mesh)
+    parts, gained = jax.device_get(sketches(sums, (n * lam.reshape(-1)).astype(dtype)))
+    blocks, tail, dimension = (p.reshape(lam.shape + p.shape[1:]).astype(np.float32) for p in parts)
+    residuals, residual = jax.device_get((sums.residuals, sums.residual))
     if not np.isfinite(blocks).all():
         raise ValueError(
             f"The fingerprint of `rep` is not finite in {dtype}: `kernel` overflows on it or is "
@@ -129,12 +122,20 @@ def fingerprint(
         )
     fp = Fingerprint(
         *(kernel, lam, normalize, int(size), int(rank), seed, label, n, blocks, tail),
-        _residuals=np.asarray(sums.residuals, np.float32) / n,
-        _missed=max(float(sums.residual) / n, 0.0),
-        _gained=float(np.diagonal(sums.moments)[m // 2 :].sum()) / n,
+        _residuals=residuals.astype(np.float32) / n,
+        _missed=max(float(residual) / n, 0.0),
+        _gained=float(gained) / n,
     )
-    _warn_if_unresolved(fp, gram, dimension.reshape(-1), landmarks)
+    _warn_if_unresolved(fp, jax.device_get(shape), dimension.reshape(-1))
     return fp
+
+
+@compiled
+def _basis(kernel: Kernel, landmarks: Array, jitter: Array) -> tuple[Array, resolution.Shape]:
+    roots = jnp.full(len(landmarks), len(landmarks) ** -0.5, landmarks.dtype)
+    return whitening(kernel(landmarks), jitter), resolution.gram_shape(
+        Gram(kernel, landmarks, roots)
+    )
 
 
 def _seed(key: Any) -> int:
@@ -150,27 +151,23 @@ def _seed(key: Any) -> int:
     return int(key)
 
 
-def _warn_if_unresolved(fp: Fingerprint, gram: Array, dimension: np.ndarray, varies: Any) -> None:
-    n, m, lam = fp.rows, len(gram), fp.lam.reshape(-1)
-    shares = np.full(m, 1 / m, gram.dtype)
-    _, overlap, contrast = jax.device_get(
-        compiled(resolution.gram_shape)(Gram(fp.kernel, varies, np.sqrt(shares)))
-    )
+def _warn_if_unresolved(fp: Fingerprint, shape: resolution.Shape, dimension: np.ndarray) -> None:
+    n, m, lam = fp.rows, min(fp.rank, fp.rows), fp.lam.reshape(-1)
+    diagonal, overlap, contrast = shape
     # What the features miss acts like a multiple of the identity, and adds to tr H as one would.
     dimension = dimension + (n - dimension) * fp._missed / (n * lam + fp._missed)
     fields = np.broadcast_arrays(dimension, 0, 0, overlap * n / m, contrast)
     health: Any = resolution.Health(*(field[None] for field in fields))  # type: ignore[arg-type]
     problems = resolution.collapses(health, ["rep"], n, lam)
-    diagonal = np.diagonal(gram).mean()
     if not problems and fp._missed > diagonal / 2:
         problems.append(
             f"`rank` = {fp.rank} leaves out over half of the Gram matrix of `rep`, so distances "
             "will be rough. Raise `rank` or the lengthscale."
         )
-    if lam.min() < 100 * np.finfo(gram.dtype).eps * diagonal:
+    if lam.min() < 100 * np.finfo(diagonal.dtype).eps * diagonal:
         problems.append(
-            f"lam={lam.min():.3g} is below what a fingerprint resolves in {gram.dtype}. Raise `lam`"
-            + (", or enable float64." if gram.dtype == np.float32 else ".")
+            f"lam={lam.min():.3g} is below what a fingerprint resolves in {diagonal.dtype}. Raise `lam`"
+            + (", or enable float64." if diagonal.dtype == np.float32 else ".")
         )
     for problem in problems:
         warn(problem)
@@ -181,7 +178,26 @@ def squared_distances(
 ) -> Float[Array, "*L M N"]:
     """Estimated squared UKP distances, within `fps` or from each of them to each of `others`."""
     _check_comparable(fps, others)
-    return jnp.asarray(sum(_by_block(fps, others, lambda fp: fp._blocks)) / BLOCKS)
+    if is_concrete(fps, others):
+        squares = sum(_by_block(fps, others, lambda fp: fp._blocks)) / BLOCKS
+        return jax.device_put(np.asarray(squares))
+    first = fps[0]
+    sides = [
+        jnp.stack([fp._blocks.reshape(first.lam.size, -1) for fp in side], axis=1)
+        for side in ([fps] if others is None else [fps, others])
+    ]
+    squares = jax.lax.map(lambda parts: squared_separation(*parts), sides) / BLOCKS
+    # Settings that are arrays cannot be read here, so a mismatch is NaN.
+    settings = [
+        jax.tree.leaves(eqx.filter((fp.kernel, fp.lam), eqx.is_array))
+        for fp in [*fps, *(others or ())]
+    ]
+    agree = [
+        jnp.allclose(a, b, 1e-6, 0) for s in settings for a, b in zip(s, settings[0], strict=True)
+    ]
+    return jnp.where(jnp.all(jnp.array(agree)), squares, jnp.nan).reshape(
+        first.lam.shape + squares.shape[1:]
+    )
 
 
 def fingerprint_error(
@@ -204,6 +220,8 @@ def fingerprint_error(
         return fingerprint_error([fps], [others])[..., 0, 0]
     fps, others = _listed(fps), None if others is None else _listed(others)
     _check_comparable(fps, others)
+    if not is_concrete(fps, others):
+        raise TypeError("`fingerprint_error` reads values, so call it outside `jit` and `vmap`.")
     total = squares = early = np.zeros(())
     for i, block in enumerate(_by_block(fps, others, lambda fp: fp._blocks)):
         total, squares = total + block, squares + block**2
@@ -269,7 +287,11 @@ def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] 
             )
         for name in ("rows", "label", "kernel", "lam", "normalize", "size", "rank", "seed"):
             ours, theirs = getattr(first, name), getattr(fp, name)
-            if not same_setting(ours, theirs) or (name == "lam" and ours.shape != theirs.shape):
+            if is_concrete(ours, theirs):
+                same = same_setting(ours, theirs)
+            else:
+                same = jax.tree.structure(thawed(ours)) == jax.tree.structure(thawed(theirs))
+            if not same or (name == "lam" and ours.shape != theirs.shape):
                 raise ValueError(
                     f"Fingerprints 0 and {i} cannot be compared: their `{name}` differs ({ours} "
                     f"against {theirs}). Make both from the same inputs with the same settings."

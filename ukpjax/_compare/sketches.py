@@ -20,10 +20,13 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from ukpjax._linalg.factorisations import cholesky, solve_triangular
+from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.hashing import index_hash
-from ukpjax._linalg.products import matmul
+from ukpjax._linalg.products import matmul, symmetric_product
+from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
+from ukpjax.kernels._gram import Gram
+from ukpjax.solvers.features import inverse_root, nystrom_features
 
 BLOCKS = 64
 TAIL_BLOCKS = 8  # Enough for an error bar.
@@ -59,44 +62,34 @@ def placement(
 
 def sum_rows(
     kernel: Kernel,
-    landmarks: Float[np.ndarray, "m width"],
-    whitener: Float[Array, "m m"],
-    chunks: Iterable[Float[np.ndarray, "_ width"]],
+    landmarks: Float[Array, "m width"],
+    basis: Float[Array, "m m"],
+    chunks: Iterable[tuple[Float[Array, "height width"], int]],
     *,
     buckets: int,
     seed: int,
     mesh: Mesh | None,
 ) -> Sums:
-    """Add up the chunks. Each device keeps sums of its own, which meet once, at the end."""
-    devices, m, dtype = 1 if mesh is None else mesh.size, len(landmarks), landmarks.dtype
+    """Add up chunks of so many rows. Each device keeps sums of its own, which meet at the end."""
 
     def place(x: Any, split: bool = True) -> Any:
-        if mesh is None:
-            return jax.device_put(x)
+        if mesh is None or not eqx.is_array(x):
+            return x
         sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names) if split else PartitionSpec())
-        return jax.make_array_from_callback(x.shape, sharding, np.asarray(x).__getitem__)
+        return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
-    whitener = place(whitener, split=False)
-    basis = jax.tree.map(
-        lambda x: place(x, split=False) if eqx.is_array(x) else x, (kernel, landmarks)
-    )
-    shapes = [(m, m), (buckets, m), (buckets, m), (buckets,), ()]
-    sums = Sums(*(place(np.zeros((devices, *shape), dtype)) for shape in shapes))
-    start, height = 0, 0
-    for chunk in chunks:
-        # Every chunk is padded to the shape of the first, with real rows whose sign is 0.
-        height = height or -(-len(chunk) // devices) * devices
-        places, signs = placement(start, height, buckets=buckets, seed=seed)
-        signs[len(chunk) :] = 0
-        rows = chunk if len(chunk) == height else np.resize(chunk, (height, chunk.shape[1]))
+    shared = jax.tree.map(partial(place, split=False), (kernel, landmarks, basis))
+    sums = jax.tree.map(place, _zeros(basis, buckets, 1 if mesh is None else mesh.size))
+    start = 0
+    for rows, count in chunks:
+        places, signs = placement(start, len(rows), buckets=buckets, seed=seed)
+        signs[count:] = 0  # Padding.
         # Waiting here keeps one chunk in flight while the next is read, and no more.
         jax.block_until_ready(sums)
-        columns = _kernel_columns(basis, place(rows), mesh)
-        sums = _add(sums, whitener, (*columns, place(places), place(signs.astype(dtype))), mesh)
-        start += len(chunk)
-    if mesh is not None:
-        sums = _across_devices(sums, mesh)
-    return jax.tree.map(lambda x: np.asarray(x)[0], sums)
+        features = _features(shared, place(rows), mesh)
+        sums = _add(sums, (*features, place(places), place(signs)), mesh)
+        start += count
+    return jax.tree.map(lambda x: x.addressable_data(0), _total(sums, mesh))
 
 
 def _by_rows(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
@@ -108,55 +101,75 @@ def _by_rows(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., A
     return jax.shard_map(function, mesh=mesh, in_specs=specs, out_specs=split, check_vma=False)
 
 
-@eqx.filter_jit
-def _kernel_columns(basis: tuple[Kernel, Array], rows: Array, mesh: Mesh | None) -> Any:
+@compiled
+def _zeros(basis: Array, buckets: int, devices: int) -> Sums:
+    m = len(basis)
+    shapes = [(m, m), (buckets, m), (buckets, m), (buckets,), ()]
+    return Sums(*(jnp.zeros((devices, *shape), basis.dtype) for shape in shapes))
+
+
+@compiled
+def _features(shared: tuple[Kernel, Array, Array], rows: Array, mesh: Mesh | None) -> Any:
     """The only step that sees the width, and so the only one compiled again for each model."""
-    arrays, static = eqx.partition(basis, eqx.is_array)
+    arrays, static = eqx.partition(shared, eqx.is_array)
 
     def on_device(arrays: Any, rows: Array) -> tuple[Array, Array]:
-        kernel, landmarks = eqx.combine(arrays, static)
-        return kernel(rows, landmarks), kernel.diag(rows)
+        kernel, landmarks, basis = eqx.combine(arrays, static)
+        gram = Gram(kernel, rows)
+        return nystrom_features(gram, landmarks, basis), gram.diagonal()
 
     return _by_rows(on_device, mesh)(arrays, rows)
 
 
-@partial(jax.jit, donate_argnums=0, static_argnums=3)
-def _add(sums: Sums, whitener: Array, batch: tuple[Array, ...], mesh: Mesh | None) -> Sums:
-    def on_device(whitener: Array, share: tuple[Sums, tuple[Array, ...]]) -> Sums:
-        sums, (columns, diagonal, places, signs) = share
+@partial(compiled, donate=True)
+def _add(sums: Sums, batch: tuple[Array, ...], mesh: Mesh | None) -> Sums:
+    def on_device(_: None, share: tuple[Sums, tuple[Array, ...]]) -> Sums:
+        sums, (features, diagonal, places, signs) = share
+        signs = signs.astype(sums.moments.dtype)
         real = jnp.abs(signs[:, 0])
-        features = real[:, None] * matmul(columns, whitener)
-        residuals = real * diagonal - jnp.square(features).sum(axis=1)
+        features = real[:, None] * features.astype(signs.dtype)
+        residuals = real * diagonal.astype(signs.dtype) - jnp.square(features).sum(axis=1)
         return Sums(
-            sums.moments + matmul(features.T, features)[None],
+            sums.moments + symmetric_product(features.T, features.T)[None],
             sums.left.at[0, places[:, 0]].add(signs[:, :1] * features),
             sums.right.at[0, places[:, 1]].add(signs[:, 1:] * features),
             sums.residuals.at[0, places[:, 0]].add(signs[:, 0] * residuals),
             sums.residual + residuals.sum(),
         )
 
-    return _by_rows(on_device, mesh)(whitener, (sums, batch))
+    return _by_rows(on_device, mesh)(None, (sums, batch))
 
 
-@partial(jax.jit, static_argnums=1)
-def _across_devices(sums: Sums, mesh: Mesh) -> Sums:
-    total = partial(jax.lax.psum, axis_name=mesh.axis_names)
+@compiled
+def _total(sums: Sums, mesh: Mesh | None) -> Sums:
+    if mesh is None:
+        return member(sums, 0)
+
+    def total(sums: Sums) -> Sums:
+        return jax.lax.psum(member(sums, 0), mesh.axis_names)
+
     split = PartitionSpec(mesh.axis_names)
     return jax.shard_map(total, mesh=mesh, in_specs=split, out_specs=PartitionSpec())(sums)
 
 
-@jax.jit
-def sketch(
+@compiled
+def sketches(sums: Sums, ridges: Float[Array, " L"]) -> tuple[Any, Float[Array, ""]]:
+    """`_sketch` at each `ridge = nλ`; and how much of `tr K` the later landmarks took up."""
+    m = len(sums.moments)
+    each = batch_map(partial(_sketch, sums), ridges, entries=2 * sums.left.size)
+    return each, jnp.diagonal(sums.moments)[m // 2 :].sum()
+
+
+def _sketch(
     sums: Sums, ridge: Float[Array, ""]
 ) -> tuple[Float[Array, "blocks side side"], Float[Array, "tail side side"], Float[Array, ""]]:
-    """The blocks at `ridge = nλ`; what the later half of the landmarks adds to them; and tr H."""
+    """The blocks; what the later half of the landmarks adds to them; and tr H."""
     m, dtype = len(sums.moments), sums.moments.dtype
-    lower = cholesky(sums.moments + ridge * jnp.eye(m, dtype=dtype))
     index = np.arange(BLOCKS)
     hadamard = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1).astype(dtype)
 
     # The factor is triangular, so the first j columns here belong to the first j landmarks.
-    both = solve_triangular(lower, jnp.concatenate([sums.left, sums.right]).T).T
+    both = matmul(jnp.concatenate([sums.left, sums.right]), inverse_root(sums.moments, ridge))
     left, right = (
         matmul(hadamard, half.reshape(BLOCKS, -1)).reshape(BLOCKS, -1, m)
         for half in jnp.split(both, 2)

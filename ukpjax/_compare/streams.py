@@ -1,16 +1,22 @@
-"""Read a representation twice, a bounded chunk at a time, however its rows are batched."""
+"""Read a representation twice, a bounded chunk at a time, however its rows are batched.
 
-import dataclasses
+Chunks are measured and scaled on the device. Batches that start there stay there.
+"""
+
+import math
 import mmap
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Array, Float
 
-from ukpjax._door import as_rows, is_concrete
+from ukpjax._door import AnyArray, as_rows, is_concrete
 from ukpjax._linalg.hashing import index_hash
+from ukpjax._linalg.products import matmul
+from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 
 _CHUNK_VALUES = 2**23  # Wide rows come in fewer at a time.
@@ -22,23 +28,36 @@ _REPEATABLE = (
     "in the same order: turn off shuffling, augmentation and dropout."
 )
 
-Chunk = Float[np.ndarray, "rows width"]
+
+class Chunk(NamedTuple):
+    """Rows as `origin + unit · values`, for the stream's first row `origin`. Zeros pad them."""
+
+    values: Float[Array, "height width"]
+    unit: Float[np.ndarray, "..."]  # One for all, or (height, 1).
+    length: int
 
 
-@dataclasses.dataclass(frozen=True)
-class Survey:
-    """What the first pass learns, in float64. `spread` is the root mean squared centred norm."""
+class _Summary(NamedTuple):
+    """Of a chunk's rows less the origin. Each is small enough to bring to the host."""
+
+    mean: Float[np.ndarray, " width"]
+    spread: float  # The Frobenius norm about that mean.
+    checksum: Float[np.ndarray, " 4"]  # Projections, which move by about the norm of any change.
+
+
+class Survey(NamedTuple):
+    """What the first pass learns. `spread` is the root mean squared centred norm."""
 
     rows: int
-    dtype: np.dtype
-    mean: Float[np.ndarray, " width"]
+    origin: Float[np.ndarray, " width"]
+    offset: Float[np.ndarray, " width"]  # The mean, less the origin.
     spread: float
-    landmarks: Float[np.ndarray, "m width"]
+    landmarks: Chunk
     checksums: list[tuple[np.ndarray, float]]
 
 
 class Stream:
-    """The rows of `rep` as float64 chunks, whose edges depend only on the width and `devices`."""
+    """The rows of `rep` in chunks, whose edges depend only on the width and `devices`."""
 
     def __init__(self, rep: Any, *, devices: int, progress: bool) -> None:
         if isinstance(rep, Iterable) and not (
@@ -55,48 +74,48 @@ class Stream:
                 "rows on the host. Under jit or grad, use `squared_distance(a, b, rank=...)`."
             )
         self._rep, self._devices, self._progress = rep, devices, progress
-        self._dtype = np.dtype(np.float32)
+        self._origin: Any = None
 
     def survey(self, *, rank: int, seed: int) -> Survey:
         """The first pass. Its landmarks are the rows `landmark_rows(n, rank, seed=seed)`."""
         rows, norm, checksums = 0, 0.0, []
-        for chunk in self._chunks("first pass", getattr(self._rep, "shape", ())):
-            if not rows:  # Sums about one of the rows cannot lose digits to an offset.
-                origin, total = chunk[0].copy(), np.zeros(chunk.shape[1])
-                landmarks, priorities = chunk[:0], np.zeros(0, np.uint64)
-            shifted = chunk - origin
-            total += shifted.sum(axis=0)
-            checksums.append((_checksum(chunk), _norm(shifted)))
-            norm = np.hypot(norm, checksums[-1][1])
+        for chunk, summary in self._measured("first pass", getattr(self._rep, "shape", ())):
+            if not rows:
+                offset, priorities, units = 0 * summary.mean, np.zeros(0, np.uint64), np.zeros(0)
+                landmarks: Any = np.zeros((rank, len(offset)), chunk.values.dtype)
+            count, step = chunk.length, summary.mean - offset
+            own = math.hypot(summary.spread, math.sqrt(count) * math.hypot(*summary.mean))
+            checksums.append((summary.checksum, own))
+            between = math.sqrt(rows * count / (rows + count)) * math.hypot(*step)
+            norm = math.hypot(norm, summary.spread, between)
+            offset = offset + step * (count / (rows + count))
 
-            drawn = index_hash(np.arange(rows, rows + len(chunk)), seed=seed)
-            entering = drawn < priorities[-1] if len(priorities) == rank else slice(None)
-            if drawn[entering].size:
-                priorities = np.concatenate([priorities, drawn[entering]])
-                kept = np.argsort(priorities)[:rank]
-                landmarks = np.concatenate([landmarks, chunk[entering]])[kept]
-                priorities = priorities[kept]
-            rows += len(chunk)
+            drawn = index_hash(np.arange(rows, rows + count), seed=seed)
+            if len(priorities) < rank or drawn.min() < priorities[-1]:
+                kept = np.argsort(everyone := np.concatenate([priorities, drawn]))[:rank]
+                places = np.where(kept < len(priorities), kept, kept - len(priorities) + rank)
+                landmarks = _chosen(landmarks, chunk.values, np.resize(places, rank))
+                units, priorities = np.append(units, [chunk.unit] * count)[kept], everyone[kept]
+            rows += count
         if rows < 2:
             raise ValueError(f"`rep` has {rows} rows. Pass at least 2, one per input.")
-        offset, about_origin = total / rows, norm / np.sqrt(rows)
-        spread = about_origin and about_origin * np.sqrt(1 - (_norm(offset) / about_origin) ** 2)
-        return Survey(rows, self._dtype, origin + offset, float(spread), landmarks, checksums)
+        marks = Chunk(_head(landmarks, len(units)), units[:, None], len(units))
+        origin = np.asarray(self._origin, np.float64)
+        return Survey(rows, origin, offset, norm / math.sqrt(rows), marks, checksums)
 
     def replay(self, survey: Survey) -> Iterator[Chunk]:
         """The second pass, which must bring the rows that `survey` saw."""
         rows, checksums = 0, iter(survey.checksums)
-        chunks = self._chunks("second pass", (survey.rows,))
-        for chunk in chunks:
-            start, rows = rows, rows + len(chunk)
+        chunks = self._measured("second pass", (survey.rows,))
+        for chunk, summary in chunks:
+            start, rows = rows, rows + chunk.length
             if rows > survey.rows:
                 raise ValueError(
                     f"`rep` gave {survey.rows} rows on the first pass and more on the second. "
                     + _REPEATABLE
                 )
             expected, norm = next(checksums)
-            same_width = chunk.shape[1] == len(survey.mean)
-            if not same_width or np.abs(_checksum(chunk) - expected).max() > _DRIFT * norm:
+            if np.abs(summary.checksum - expected).max() > _DRIFT * norm:
                 if rows < survey.rows and next(chunks, None) is None:
                     break  # It ended early, which is the better thing to say.
                 raise ValueError(
@@ -110,29 +129,72 @@ class Stream:
                 + _REPEATABLE
             )
 
-    def _chunks(self, label: str, shape: tuple[int, ...]) -> Iterator[Chunk]:
-        start, filled, chunk = 0, 0, None
+    def _measured(self, label: str, shape: tuple[int, ...]) -> Iterator[tuple[Chunk, _Summary]]:
+        start = 0
         with progress_bar(shape[0] if len(shape) else None, label, self._progress) as bar:
-            for piece in self._pieces():
-                if chunk is None:
-                    self._dtype, width = piece.dtype, piece.shape[1]
-                    fewest, most = (count * self._devices for count in _CHUNK_ROWS)
-                    chunk = np.empty((min(max(_CHUNK_VALUES // width, fewest), most), width))
-                _check_piece(piece, chunk.shape[1], start + filled)
-                while len(piece):
-                    count = min(len(piece), len(chunk) - filled)
-                    chunk[filled : filled + count] = piece[:count]
-                    piece, filled = piece[count:], filled + count
-                    if filled == len(chunk):
-                        yield chunk
-                        bar.update(filled)
-                        start, filled, chunk = start + filled, 0, np.empty_like(chunk)
-            if chunk is not None and filled:
-                yield chunk[:filled]
-                bar.update(filled)
+            for rows, count in self._gathered():
+                if self._origin is None:
+                    self._origin = np.array(
+                        jax.device_get(_head(rows, 1) if isinstance(rows, jax.Array) else rows)[0]
+                    )
+                elif rows.shape[1] != len(self._origin):
+                    raise ValueError("`rep` changed between passes, in its width. " + _REPEATABLE)
+                height = (
+                    len(rows)
+                    if start
+                    else min(self._devices << (count - 1).bit_length(), len(rows))
+                )
+                origin, unit = self._origin, np.ones(())
+                if rows.dtype != jax.dtypes.canonicalize_dtype(rows.dtype):
+                    rows, origin, unit = _narrowed(rows, origin, count)
+                values, small = _measure(rows, origin, np.int32(count), height)
+                peak, fault, *parts = jax.device_get(small)
+                if fault < count:
+                    raise ValueError(
+                        f"`rep` holds NaN or infinity, first in row {start + fault}. Drop or fill "
+                        "such rows, in the same way for every representation."
+                    )
+                unit = unit * float(peak)
+                yield Chunk(values, unit, count), _Summary(*(unit * np.float64(p) for p in parts))
+                bar.update(count)
+                start += count
 
-    def _pieces(self) -> Iterator[Float[np.ndarray, "_ width"]]:
-        """Batches as float matrices, cut small enough that converting one is cheap."""
+    def _gathered(self) -> Iterator[tuple[AnyArray, int]]:
+        """Buffers of one shape, where the first batch lies, and how many rows each holds."""
+        start, filled, buffer = 0, 0, None
+        for piece in self._pieces():
+            if buffer is None:
+                width, (fewest, most) = piece.shape[1], (n * self._devices for n in _CHUNK_ROWS)
+                height = min(
+                    max(_CHUNK_VALUES // width // self._devices * self._devices, fewest), most
+                )
+                buffer, on_device = (
+                    np.zeros((height, width), piece.dtype),
+                    isinstance(piece, jax.Array),
+                )
+            if piece.shape[1] != width:
+                raise ValueError(
+                    f"`rep` has {width} columns at first, but {piece.shape[1]} from row {start}. "
+                    "Batches may differ only in their first axis: pool over any other that varies."
+                )
+            piece, taken = piece if on_device else np.asarray(piece), 0
+            while taken < len(piece):
+                count = min(len(piece) - taken, height - filled)
+                if on_device:
+                    buffer = _filled(buffer, piece, np.int32(taken - filled))
+                else:
+                    buffer = buffer.astype(np.promote_types(buffer.dtype, piece.dtype), copy=False)
+                    buffer[filled : filled + count] = piece[taken : taken + count]
+                taken, filled = taken + count, filled + count
+                if filled == height:
+                    yield buffer, filled
+                    filled = 0
+            start += len(piece)
+        if buffer is not None and filled:
+            yield buffer, filled
+
+    def _pieces(self) -> Iterator[Float[AnyArray, "_ width"]]:
+        """Batches as float matrices. Those on the host are cut so that converting one is cheap."""
         batches = self._rep() if callable(self._rep) else [self._rep]
         if hasattr(batches, "shape") or not isinstance(batches, Iterable):
             raise TypeError(
@@ -140,28 +202,69 @@ class Stream:
                 "batches; pass an array as `rep` itself."
             )
         for batch in batches:
-            if isinstance(batch, jax.Array):
-                batch = np.asarray(batch)  # Slicing on the device would compile for every size.
-            if not len(getattr(batch, "shape", ())):
-                batch = as_rows(batch, "rep", finite=False)
+            if isinstance(batch, jax.Array) or not len(getattr(batch, "shape", ())):
+                yield as_rows(batch, "rep", finite=False)
+                continue
             step = max(_CHUNK_VALUES // max(int(np.prod(batch.shape[1:])), 1), 1)
             for start in range(0, batch.shape[0], step):
-                yield np.asarray(as_rows(batch[start : start + step], "rep", finite=False))
+                yield as_rows(batch[start : start + step], "rep", finite=False)
                 _drop_pages(batch)
 
 
-def _check_piece(piece: np.ndarray, width: int, first_row: int) -> None:
-    if piece.shape[1] != width:
-        raise ValueError(
-            f"`rep` has {width} columns at first, but {piece.shape[1]} from row {first_row}. "
-            "Batches may differ only in their first axis: pool over any other that varies."
-        )
-    if not np.isfinite(piece).all():
-        row = first_row + np.isfinite(piece).all(axis=1).argmin()
-        raise ValueError(
-            f"`rep` holds NaN or infinity, first in row {row}. Drop or fill such rows, in the same "
-            "way for every representation."
-        )
+def rescaled(chunk: Chunk, centre: Float[np.ndarray, " width"], scale: float) -> Array:
+    """`(rows − origin − centre) / scale`, on the device."""
+    with np.errstate(over="ignore"):  # An infinity is refused with its remedy.
+        terms = [np.asarray(a / scale).astype(chunk.values.dtype) for a in (chunk.unit, centre)]
+    return _affine(chunk.values, *terms)
+
+
+@compiled
+def _affine(values: Array, gain: Array, shift: Array) -> Array:
+    return values * gain - shift[None]
+
+
+@compiled
+def _filled(buffer: Array, piece: Array, lead: Array) -> Array:
+    """`buffer`, with row `i + lead` of `piece` as its row i where there is one."""
+    rows = jnp.arange(len(buffer)) + lead
+    inside = (rows >= 0) & (rows < len(piece))
+    return jnp.where(inside[:, None], piece[jnp.clip(rows, 0, len(piece) - 1)], buffer)
+
+
+@compiled
+def _chosen(landmarks: Array, values: Array, places: Array) -> Array:
+    return jnp.concatenate([landmarks, values])[places]
+
+
+@compiled
+def _head(rows: Array, count: int) -> Array:
+    return rows[:count]
+
+
+def _narrowed(rows: Any, origin: np.ndarray, count: int) -> tuple[Any, Any, Any]:
+    """Float64 host rows without the offset and the scale that a cast to float32 would destroy."""
+    with np.errstate(invalid="ignore"):
+        rows = rows - origin
+        unit = np.abs(rows[:count]).max(where=np.isfinite(rows[:count]), initial=0) or 1.0
+    rows[count:] = 0
+    return (rows / unit).astype(np.float32), np.zeros(len(origin), np.float32), np.asarray(unit)
+
+
+@compiled
+def _measure(rows: Array, origin: Array, count: Array, height: int) -> tuple[Array, Any]:
+    """Values of at most 1; their unit, the first row that is not finite, and their summary."""
+    real = jnp.arange(height)[:, None] < count
+    values = jnp.where(real, rows[:height] - origin[None].astype(rows.dtype), 0)
+    fault = jnp.where(jnp.isfinite(values).all(axis=1), height, jnp.arange(height)).min()
+    peak = jnp.abs(values).max()
+    values = values / jnp.where(peak == 0, 1, peak)
+    mean = values.sum(axis=0) / count.astype(values.dtype)
+    spread = jnp.sqrt(jnp.square(jnp.where(real, values - mean[None], 0)).sum())
+    rng = np.random.default_rng(0)
+    right, left = (
+        rng.normal(size=shape).astype(values.dtype) for shape in [(len(mean), 4), height]
+    )
+    return values, (peak, fault, mean, spread, matmul(matmul(left, values), right))
 
 
 def _drop_pages(array: Any) -> None:
@@ -171,17 +274,3 @@ def _drop_pages(array: Any) -> None:
     # A copy-on-write map would lose its edits.
     if isinstance(array, np.memmap) and array.mode != "c" and hasattr(mmap, "MADV_DONTNEED"):
         array.base.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
-
-
-def _norm(x: np.ndarray) -> float:
-    """The Euclidean norm, without overflow or underflow in the squares."""
-    peak = float(max(x.max(), -x.min()))
-    return peak and peak * float(np.square(x / peak).sum()) ** 0.5
-
-
-def _checksum(chunk: Chunk) -> Float[np.ndarray, " 4"]:
-    """Random projections, which move by about the norm of any change to the chunk."""
-    rng = np.random.default_rng(0)
-    # Unlike `@`, einsum wakes no BLAS threads, which would spin on and slow XLA's own.
-    row = np.einsum("i,ij->j", rng.normal(size=len(chunk)), chunk)
-    return np.einsum("j,jk->k", row, rng.normal(size=(chunk.shape[1], 4)))
