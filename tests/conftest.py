@@ -7,3 +7,17 @@ def x64():
     """Float64 for one test."""
     with jax.enable_x64():
         yield
+
+
+@pytest.fixture
+def compilations():
+    """The names of the programs that are compiled during one test."""
+    names = []
+
+    def listen(event, seconds, **details):
+        if event.endswith("backend_compile_duration"):
+            names.append(details.get("fun_name"))
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield names
+    jax.monitoring.unregister_event_duration_listener(listen)

@@ -10,9 +10,11 @@ import pytest
 
 import ukpjax
 from ukpjax import kernels, measures
+from ukpjax._linalg.devices import assuming
 
 X = jax.ShapeDtypeStruct((260, 6), np.float32)
 STACK = jax.ShapeDtypeStruct((3, 260, 6), np.float32)
+LAYER = np.ones((6, 3), np.float32)
 MIXTURE = kernels.Dictionary(
     [kernels.Matern32(np.ones(6)), kernels.Laplace(), kernels.Periodic(), kernels.Polynomial()]
 )
@@ -38,6 +40,8 @@ PROGRAMS = {
     "pairwise": (with_gradient(ukpjax.pairwise), STACK),
     "explain": (partial(ukpjax.explain, k=2), X, X),
     "cka": (with_gradient(measures.cka, kernel=kernels.Gaussian()), X, X),
+    "deep kernel": (with_gradient(kernels.Warped(kernels.Gaussian(), lambda row: row @ LAYER)), X),
+    "own kernel": (with_gradient(ukpjax.distance, kernel=lambda x, y: (x @ y.T) ** 2), X, X),
     "learn_kernel": (train, X),
     "kernel_ridge": (with_gradient(predict), X),
 }
@@ -63,3 +67,21 @@ def test_pairwise_uses_one_batched_eigen_solve_on_cuda():
     text = lowered(jax.jit(ukpjax.pairwise), STACK, platform="cuda")
     (solve,) = re.findall(r"custom_call @cusolver.*", text)
     assert re.search(r"syev.*\(tensor<3x260x260xf32>\)", solve)
+
+
+@pytest.mark.parametrize(
+    ("platform", "rows", "lam", "by_eigh"),
+    [("cuda", 260, 1e-4, False), ("tpu", 260, 1e-2, False), ("tpu", 256, 1e-2, True)],
+)
+def test_auto_leaves_eigh_only_for_a_known_reason(platform, rows, lam, by_eigh):
+    stack = jax.ShapeDtypeStruct((3, rows, 6), np.float32)
+    text = lowered(jax.jit(partial(ukpjax.pairwise, lam=lam)), stack, platform=platform)
+    assert bool(re.search("syev|@Eigh", text)) == by_eigh
+
+
+def test_both_sides_and_every_lam_are_one_batched_solve_on_cuda():
+    with assuming("gpu"):
+        program = jax.jit(partial(ukpjax.distance, lam=[0.01, 0.1, 1.0]))
+        text = lowered(program, X, X, platform="cuda")
+    (solve,) = re.findall(r"(?:stablehlo.cholesky|custom_call @cusolver_potrf).*", text)
+    assert "3x2x260x260xf32" in solve

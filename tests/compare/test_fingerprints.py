@@ -221,3 +221,13 @@ def test_collapse_is_not_silent(options, message):
 def test_bad_options_are_refused(options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         small(A, **options)
+
+
+def test_fingerprints_are_pytrees():
+    a, b = of_a(), small(np.square(A))
+    expected = float(distance(a, b))
+    assert jax.jit(distance)(a, b) == pytest.approx(expected, rel=1e-4)
+    stack = jax.tree.map(lambda *x: np.stack(x), a, b)
+    found = jax.vmap(distance, (0, None))(stack, b)
+    np.testing.assert_allclose(found, [expected, 0], rtol=1e-4)
+    assert np.isnan(jax.jit(distance)(a, small(A, lam=0.5)))

@@ -152,3 +152,26 @@ np.testing.assert_allclose(gradients[2], gradient, atol=1e-4)
 def test_a_users_vmap_does_not_hang(pytestconfig):
     child = subprocess.run([sys.executable, "-c", MAPPED], cwd=pytestconfig.rootpath, timeout=300)
     assert child.returncode == 0
+
+
+@pytest.mark.parametrize("options", [{}, {"kernel": kernels.Linear()}, {"rank": 20}])
+def test_the_slope_at_distance_zero_is_zero(options):
+    a = oracles.layer(60, 40, 0)
+    slope = jax.value_and_grad(partial(ukpjax.distance, **options))
+    for value, gradient in (slope(a, a), jax.jit(slope)(a, a)):
+        assert value == 0
+        assert not gradient.any()
+
+
+def test_a_distance_within_rounding_of_zero_has_no_slope():
+    a = oracles.layer(60, 40, 0)
+    assert not jax.jit(jax.grad(ukpjax.distance))(a, 3 * a[:, ::-1])[1].any()
+
+
+def test_a_reference_keeps_rows_of_its_own():
+    buffer = np.float32(B)
+    frozen = ukpjax.reference(buffer)
+    before = ukpjax.diagnose(A, frozen).distance
+    buffer[:] = 0
+    assert ukpjax.diagnose(A, frozen).distance == pytest.approx(before, rel=1e-5)
+    assert repr(frozen).startswith("Reference(shape=(12, 3), kernel=Gaussian(lengthscale=1)")

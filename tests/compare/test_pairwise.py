@@ -79,3 +79,15 @@ def test_vmap_over_sets():
 def test_refusals(reps, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         ukpjax.pairwise(reps, **options)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "gram"), [(None, oracles.gaussian), (kernels.Linear(), oracles.linear)]
+)
+def test_references_bring_their_settings(kernel, gram):
+    frozen = ukpjax.reference(REPS[0], kernel=kernel, lam=0.1)
+    found = ukpjax.pairwise([REPS[1], frozen, REPS[2]])
+    plain = [REPS[1], REPS[0], REPS[2]]
+    np.testing.assert_allclose(found, table(plain, plain, lam=0.1, gram=gram), rtol=1e-3)
+    with pytest.raises(ValueError, match="`lam` was fixed"):
+        ukpjax.pairwise([frozen], [REPS[1]], lam=0.2)

@@ -145,7 +145,41 @@ def test_composition():
 
 def test_a_dictionary_shares_one_product():
     kernel = K.Dictionary([K.Gaussian(), K.Matern32(2.0), K.RationalQuadratic(3.0)])
-    assert str(jax.make_jaxpr(kernel)(X)).count("dot_general") == 1
+    assert str(jax.make_jaxpr(kernel)(np.tile(X, 8))).count("dot_general") == 1
+    assert str(jax.make_jaxpr(kernel)(X)).count("scan[") == 1  # Narrow rows are subtracted.
+
+
+def test_clustered_rows_keep_a_valid_gram_matrix_in_float32():
+    rng = np.random.default_rng(0)
+    x = np.float32(100 * rng.normal(size=(4, 1, 20)) + 0.01 * rng.normal(size=(4, 25, 20)))
+    x = x.reshape(100, 20)
+    expected = np.exp(-np.linalg.norm(np.float64(x)[:, None] - x, axis=-1))
+    np.testing.assert_allclose(K.Matern12()(x), expected, atol=1e-4)
+
+
+def test_jit_takes_a_kernel_itself():
+    for scale in (1.0, 2.0):
+        kernel = K.Gaussian(scale) + K.Linear()
+        np.testing.assert_allclose(jax.jit(kernel)(X), kernel(X), atol=1e-5)
+
+
+def test_a_subclass_is_evaluated_by_its_own_gram():
+    class Tilted(K.Gaussian):
+        def gram(self, x, y):
+            return 2 * super().gram(x, y) + x @ y.T
+
+    x = X + 3
+    expected = 2 * np.asarray(K.Gaussian(0.7)(x)) + x @ x.T
+    np.testing.assert_allclose(Tilted(0.7)(x), expected, rtol=1e-5)
+    np.testing.assert_allclose((1.0 * Tilted(0.7))(x, x[:2]), expected[:, :2], rtol=1e-5)
+    np.testing.assert_allclose(Tilted(0.7).diag(x), np.diag(expected), rtol=1e-5)
+
+
+def test_each_column_loses_its_offset_if_every_term_allows():
+    x = np.column_stack([1.7e9 + X[:, 0], 5 + X[:, 1]])
+    found = (K.Columns(K.Gaussian(), 0) + K.Columns(K.Linear(), -1))(x)
+    expected = np.exp(-((X[:, :1] - X[:, 0]) ** 2) / 2) + np.outer(x[:, 1], x[:, 1])
+    np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
 @pytest.mark.parametrize("kernel", [K.Laplace(), K.Gaussian(np.ones(4096)), K.Periodic()])

@@ -82,7 +82,7 @@ class Stream:
         for chunk, summary in self._measured("first pass", getattr(self._rep, "shape", ())):
             if not rows:
                 offset, priorities, units = 0 * summary.mean, np.zeros(0, np.uint64), np.zeros(0)
-                landmarks: Any = np.zeros((rank, len(offset)), chunk.values.dtype)
+                landmarks = _zeros((rank, len(offset)), chunk.values.dtype)
             count, step = chunk.length, summary.mean - offset
             own = math.hypot(summary.spread, math.sqrt(count) * math.hypot(*summary.mean))
             checksums.append((summary.checksum, own))
@@ -134,9 +134,8 @@ class Stream:
         with progress_bar(shape[0] if len(shape) else None, label, self._progress) as bar:
             for rows, count in self._gathered():
                 if self._origin is None:
-                    self._origin = np.array(
-                        jax.device_get(_head(rows, 1) if isinstance(rows, jax.Array) else rows)[0]
-                    )
+                    first = _head(rows, 1) if isinstance(rows, jax.Array) else rows
+                    self._origin = jax.device_get(first)[0].copy()
                 elif rows.shape[1] != len(self._origin):
                     raise ValueError("`rep` changed between passes, in its width. " + _REPEATABLE)
                 height = (
@@ -161,17 +160,16 @@ class Stream:
 
     def _gathered(self) -> Iterator[tuple[AnyArray, int]]:
         """Buffers of one shape, where the first batch lies, and how many rows each holds."""
-        start, filled, buffer = 0, 0, None
+        start, filled = 0, 0
+        buffer: Any = None
         for piece in self._pieces():
             if buffer is None:
                 width, (fewest, most) = piece.shape[1], (n * self._devices for n in _CHUNK_ROWS)
                 height = min(
                     max(_CHUNK_VALUES // width // self._devices * self._devices, fewest), most
                 )
-                buffer, on_device = (
-                    np.zeros((height, width), piece.dtype),
-                    isinstance(piece, jax.Array),
-                )
+                on_device = isinstance(piece, jax.Array)
+                buffer = (_zeros if on_device else np.zeros)((height, width), piece.dtype)
             if piece.shape[1] != width:
                 raise ValueError(
                     f"`rep` has {width} columns at first, but {piece.shape[1]} from row {start}. "
@@ -216,6 +214,11 @@ def rescaled(chunk: Chunk, centre: Float[np.ndarray, " width"], scale: float) ->
     with np.errstate(over="ignore"):  # An infinity is refused with its remedy.
         terms = [np.asarray(a / scale).astype(chunk.values.dtype) for a in (chunk.unit, centre)]
     return _affine(chunk.values, *terms)
+
+
+@compiled
+def _zeros(shape: tuple[int, int], dtype: Any) -> Array:
+    return jnp.zeros(shape, dtype)
 
 
 @compiled
