@@ -18,6 +18,7 @@ from ukpjax._compare.distances import Representation, between_fingerprints, fini
 from ukpjax._compare.fingerprints import Fingerprint
 from ukpjax._compare.precision import Table, refined, report
 from ukpjax._compare.routes import Prepared, Route
+from ukpjax._compare.tolerance import Tolerance
 from ukpjax._door import enumerated, is_concrete
 from ukpjax._linalg.batching import batch_map, each_pair
 from ukpjax._linalg.devices import by_platform
@@ -85,6 +86,7 @@ def pairwise(
     filter: str | None = None,
     integrate: bool = False,
     rank: int | None = None,
+    tol: float | None = None,
     memory_limit: float | None = None,
     progress: bool = False,
     mesh: Mesh | None = None,
@@ -101,14 +103,15 @@ def pairwise(
         memory_limit: bytes to work in, beyond the inputs; by default half the device's memory.
             Embeddings that do not fit are computed again when needed.
         progress: show a progress bar.
-        mesh: divide the representations, and then the pairs, among these devices.
+        mesh: divide the representations, and then the pairs, among these devices. With `tol`,
+            divide the tiles.
 
     Returns:
         Shape (M, N), or (L, M, N) for `lam` of shape (L,).
     """
     options: dict[str, Any] = dict(
         kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask, filter=filter,
-        rank=rank,
+        rank=rank, tol=tol,
     )  # fmt: skip
     order = norms.schatten_order(norm)
     left = enumerated(reps, "reps")
@@ -120,30 +123,30 @@ def pairwise(
     whole = comparison(named, order=order, integrate=integrate, pairs=pairs, **options)
     if memory_limit is None and len(whole.rows[0]) <= _PADDED:
         whole = whole.padded()
-    running = dict(memory_limit=memory_limit, progress=progress, mesh=mesh)
-    table = exact_table(whole, None if right is None else m, order, method == "auto", **running)
+    running: dict[str, Any] = dict(memory_limit=memory_limit, progress=progress)
+
+    def exactly(part: Comparison, m: int | None, *_: Any, mesh: Mesh | None = None) -> Table:
+        measure = _measure(part, order, method == "auto")
+        return Table(
+            *blocks.all_pairs(measure, part, m, remedy=settings.SCALABLE, mesh=mesh, **running)
+        )
+
+    split = None if right is None else m
+    if tol is not None and order == 2:
+        blocks.check_running(memory_limit, mesh)
+        table = Tolerance(tol, exactly, rank, mesh=mesh, **running).table(whole, split)
+    else:
+        needed = blocks.least_memory(_measure(whole, order, False), len(whole.rows[0]), whole.dtype)
+        table = exactly(whole, split, mesh=mesh)
+        table = refined(table, whole, exactly, needed, memory_limit, tol or 1)
     report(table, whole, list(named))
     return finished(table, whole.route.lam, whole.grid, integrate, root=True, same=right is None)
 
 
-def exact_table(
-    whole: Comparison, m: int | None, order: float, auto: bool, **running: Any
-) -> Table:
-    """Squared distances from the first `m` representations to the rest, or among them all."""
-
-    def measure(part: Comparison) -> _SquaredUKP:
-        lam = part.route.lam
-        precise = part.dtype == np.float64 or (
-            is_concrete(lam) and jax.device_get(lam).min() >= np.float32(_FLOAT32_LAM) * 0.999
-        )
-        free = auto and isinstance(part.route.solver, Cholesky) and not any(part.known)
-        return _SquaredUKP(part.route, order, bool(free and precise))
-
-    def compute(part: Comparison, m: int | None, **changes: Any) -> Table:
-        return Table(
-            *blocks.all_pairs(measure(part), part, m, remedy=settings.SCALABLE, **running | changes)
-        )
-
-    needed = blocks.least_memory(measure(whole), len(whole.rows[0]), whole.dtype)
-    again = partial(compute, mesh=None)
-    return refined(compute(whole, m), whole, again, needed, running.get("memory_limit"))
+def _measure(part: Comparison, order: float, auto: bool) -> _SquaredUKP:
+    lam = part.route.lam
+    precise = part.dtype == np.float64 or (
+        is_concrete(lam) and jax.device_get(lam).min() >= 0.999 * _FLOAT32_LAM
+    )
+    free = auto and isinstance(part.route.solver, Cholesky) and not any(part.known)
+    return _SquaredUKP(part.route, order, bool(free and precise))

@@ -64,7 +64,7 @@ def all_pairs(
     Two blocks of embeddings are held at a time. If the representations fill more, later blocks
     are embedded again for each earlier one.
     """
-    check_mesh(mesh)
+    check_running(memory_limit, mesh)
     count, same = len(whole.rows), m is None
     m = count if m is None else m
     chunk, size = _plan(measure, whole, remedy, memory_limit, mesh)
@@ -98,6 +98,12 @@ def all_pairs(
     return _assemble(tiles, [notes[start] for start in sorted(notes)])
 
 
+def check_running(memory_limit: Any, mesh: Any) -> None:
+    check_mesh(mesh)
+    if memory_limit is not None:
+        check_positive(memory_limit, "memory_limit")
+
+
 def least_memory(measure: Measure, n: int, dtype: Any) -> int:
     """Bytes needed with blocks of one representation."""
     matrix, stored = measure.footprint(n)
@@ -108,8 +114,6 @@ def _plan(
     measure: Measure, whole: Comparison, remedy: str, limit: Any, mesh: Mesh | None
 ) -> tuple[int, int]:
     """How many representations to embed in one call, and how many make a block."""
-    if limit is not None:
-        check_positive(limit, "memory_limit")
     n, dtype, count = len(whole.rows[0]), whole.dtype, len(whole.rows)
     device = device_of(whole.rows, mesh)
     matrix, stored = (entries * dtype.itemsize for entries in measure.footprint(n))

@@ -136,9 +136,13 @@ def comparison(
     order: float = 2,
     integrate: bool = False,
     pairs: int = 1,
+    tol: float | None = None,
     **options: Any,
 ) -> Comparison:
     """Check representations and settings. A `Reference` among them brings its own settings."""
+    if tol is not None:
+        settings.check_tolerance(tol, options["method"], options["rank"])
+        options["rank"] = None  # The route is the exact one, until a cheaper one is found.
     for name, rep in named.items():
         if isinstance(rep, Fingerprint):
             raise TypeError(f"`{name}` is a fingerprint, which keeps no rows. Pass the array.")
@@ -157,6 +161,8 @@ def comparison(
         route, grid = first._route, first._grid
         settings.lam_grid(route.lam, integrate)
         settings.check_norm(route, order)
+        if tol is not None and isinstance(route.solver, Nystrom):
+            raise ValueError("A reference made with `rank` cannot meet a `tol`. Pass the array.")
         route, known = settings.widened(route, shapes, known)
     ready = [for_device(x, keep, route.kernel, route.normalize) for x in rows.values()]
     return Comparison(route, ready, keep, known, grid)

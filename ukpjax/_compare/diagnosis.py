@@ -14,6 +14,7 @@ from ukpjax._compare import resolution
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.norms import squared_gap
 from ukpjax._compare.precision import Table, refined
+from ukpjax._compare.tolerance import within
 from ukpjax._door import is_concrete
 from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.hashing import index_hash
@@ -78,6 +79,7 @@ def diagnose(
     mask: ArrayLike | None = None,
     filter: str | None = None,
     rank: int | None = None,
+    tol: float | None = None,
 ) -> Diagnosis:
     """Measure the distance with its error bar, and say whether n, `lam` and the kernel resolve it.
 
@@ -91,16 +93,19 @@ def diagnose(
         raise ValueError(f"`level` must lie between 0 and 1, as 0.95 does, but is {level}.")
     both = comparison(
         {"a": a, "b": b}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
-        filter=filter, rank=rank,
+        filter=filter, rank=rank, tol=tol,
     )  # fmt: skip
     if both.grid:
         raise ValueError("`diagnose` takes one `lam`. Call it once for each.")
     if not is_concrete(both):
         raise TypeError("`diagnose` reads values, so call it outside `jit`, `grad` and `vmap`.")
-    n = both.checked_size().kept
+    n = both.kept
     if n < 4:
         raise ValueError(f"`diagnose` compares halves of the rows, and has {n}. Pass at least 4.")
-    table = refined(_measure(both), both, lambda part, _: _measure(part), both.memory)
+    both = within(both, tol, rank)
+    table = refined(
+        _measure(both), both, lambda part, *_: _measure(part), both.memory, tol=tol or 1
+    )
     squares, health, (spread, bias) = jax.device_get(table)
     resolution.check_factored(squares, health, ["a", "b"])
     square, spread, bias = squares.item(), float(spread), float(bias)

@@ -12,6 +12,7 @@ from ukpjax._compare import fingerprints, norms, settings
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.fingerprints import Fingerprint
 from ukpjax._compare.precision import Table, refined, report
+from ukpjax._compare.tolerance import Tolerance
 from ukpjax._door import AnyArray, Named
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
@@ -35,6 +36,7 @@ def distance(
     filter: str | None = None,
     integrate: bool = False,
     rank: int | None = None,
+    tol: float | None = None,
 ) -> Float[Array, "..."]:
     """The UKP distance `‖H_a − H_b‖`, where `H = K (K + nλI)⁻¹` maps labels to predictions.
 
@@ -63,13 +65,16 @@ def distance(
             the eigenvalues `s` of `K/n`.
         integrate: reduce a vector of `lam` to one number, the root mean square over `log λ`.
         rank: approximate each Gram matrix from this many landmark rows, in time linear in n.
+        tol: a relative error that the result may have. It then takes time n² and no n × n array,
+            unless the exact route is cheaper. With `tol`, `rank` is only the first rank to try.
+            Under `jit` it is needed and is the only one, and a result that misses `tol` is NaN.
 
     Returns:
         A scalar, or shape (L,) for `lam` of shape (L,). The slope at distance 0 is 0.
     """
     return _distance(
         a, b, True, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
-        norm=norm, filter=filter, integrate=integrate, rank=rank,
+        norm=norm, filter=filter, integrate=integrate, rank=rank, tol=tol,
     )  # fmt: skip
 
 
@@ -86,11 +91,12 @@ def squared_distance(
     filter: str | None = None,
     integrate: bool = False,
     rank: int | None = None,
+    tol: float | None = None,
 ) -> Float[Array, "..."]:
     """The square of `distance`, with the same arguments. Smooth at zero: use it as a penalty."""
     return _distance(
         a, b, False, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
-        norm=norm, filter=filter, integrate=integrate, rank=rank,
+        norm=norm, filter=filter, integrate=integrate, rank=rank, tol=tol,
     )  # fmt: skip
 
 
@@ -99,13 +105,23 @@ def _distance(a: Any, b: Any, root: bool, *, norm: Any, integrate: bool, **optio
     if isinstance(a, Fingerprint) or isinstance(b, Fingerprint):
         return between_fingerprints({"a": a}, {"b": b}, order, integrate, options, root)[..., 0, 0]
     both = comparison({"a": a, "b": b}, order=order, integrate=integrate, **options)
-    table = of_pair(partial(_squares, order=order), both.checked_size().padded())
+    if options["tol"] is None or order != 2:
+        table = of_pair(
+            partial(_squares, order=order), both.checked_size().padded(), options["tol"]
+        )
+    else:
+        table = Tolerance(options["tol"], _exactly, options["rank"]).table(both, 1)
+        report(table, both, ["a", "b"])
     return finished(table, both.route.lam, both.grid, integrate, root=root, single=True)
 
 
-def of_pair(compute: Callable[[Comparison], Table], both: Comparison) -> Table:
+def _exactly(both: Comparison, m: int | None, mesh: Any) -> Table:
+    return _squares(both.checked_size().padded(), order=2.0)
+
+
+def of_pair(compute: Callable[[Comparison], Table], both: Comparison, tol: float | None) -> Table:
     """What `compute` finds of two representations, checked if its values can be read."""
-    table = refined(compute(both), both, lambda part, _: compute(part), both.memory)
+    table = refined(compute(both), both, lambda part, *_: compute(part), both.memory, tol=tol or 1)
     report(table, both, ["a", "b"])
     return table
 
@@ -163,6 +179,10 @@ def between_fingerprints(
                 f"`{name}` is not a fingerprint, and others are. Pass it through "
                 "`ukpjax.fingerprint` with the same settings."
             )
+    if options["tol"] is not None:
+        raise ValueError(
+            "Fingerprints take no `tol`. `fingerprint_error` says how close they come."
+        )
     if order != 2 or options["mask"] is not None or options["method"] != "auto":
         raise ValueError("Fingerprints give the Frobenius norm only, with no `mask` or `method`.")
     first = next(iter(reps.values()))

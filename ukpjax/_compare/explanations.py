@@ -9,6 +9,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.distances import of_pair
 from ukpjax._compare.precision import Table
+from ukpjax._compare.tolerance import within
 from ukpjax._door import check_count
 from ukpjax._linalg.batching import member
 from ukpjax._linalg.programs import compiled
@@ -43,6 +44,7 @@ def explain(
     mask: ArrayLike | None = None,
     filter: str | None = None,
     rank: int | None = None,
+    tol: float | None = None,
 ) -> Explanation:
     """Find the `k` tasks on which kernel ridge predictions from `a` and `b` differ most.
 
@@ -53,9 +55,9 @@ def explain(
     check_count(k, "k")
     both = comparison(
         {"a": a, "b": b}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
-        filter=filter, rank=rank,
+        filter=filter, rank=rank, tol=tol,
     )  # fmt: skip
-    return of_pair(partial(_explain, k=int(k)), both.checked_size()).extra
+    return of_pair(partial(_explain, k=int(k)), within(both, tol, rank), tol).extra
 
 
 @compiled

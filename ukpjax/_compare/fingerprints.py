@@ -167,8 +167,7 @@ def _warn_if_unresolved(fp: Fingerprint, shape: resolution.Shape, dimension: np.
     if lam.min() < 100 * np.finfo(diagonal.dtype).eps * diagonal:
         problems.append(
             f"lam={lam.min():.3g} is below what a fingerprint resolves in {diagonal.dtype}. "
-            "Raise `lam`"
-            + (", or enable float64." if diagonal.dtype == np.float32 else ".")
+            "Raise `lam`" + (", or enable float64." if diagonal.dtype == np.float32 else ".")
         )
     for problem in problems:
         warn(problem)

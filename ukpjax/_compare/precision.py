@@ -14,7 +14,7 @@ from ukpjax._compare.resolution import Health
 from ukpjax._door import is_concrete, warn
 from ukpjax._linalg.devices import device_memory, device_of, host_device
 
-_NOISY = 0.01  # Rounding adds in quadrature, so this share of a distance moves it by under 1e-3.
+_NOISY = 10  # Rounding adds mostly in quadrature: up to 1% of a distance, it moves it by a tenth.
 
 _UNREFINED = (
     "Float32 rounding may be over 0.1% of this distance, and there is no float64 or too little "
@@ -38,8 +38,11 @@ class Table(NamedTuple):
         return each[:m, None] + each[None, -k:]
 
 
-Compute = Callable[[Comparison, int | None], Table]
-"""From a comparison and its m, or None for all pairs within it, to their table."""
+Compute = Callable[[Comparison, int | None, Any], Table]
+"""From a comparison and its m, or None for all pairs within it, to their table.
+
+The last argument indexes its representations and its λ in the comparison that it is a part of.
+"""
 
 
 def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute) -> Table:
@@ -51,7 +54,7 @@ def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute)
     lams = np.flatnonzero(redo.any(axis=(0, 1)) | (table.extra is not None))
     route = dataclasses.replace(whole.route, lam=whole.route.lam[lams])
     part = whole._replace(route=route, known=[None] * count).among(members)
-    better = compute(part, None if same else len(rows))
+    better = compute(part, None if same else len(rows), np.ix_(members, lams))
 
     def put(old: Any, new: Any, *index: np.ndarray) -> Any:
         if not is_concrete(old, new):
@@ -67,20 +70,30 @@ def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute)
     )
 
 
+def doubtful(table: Table, tol: float) -> np.ndarray:
+    """Where float32 rounding may have moved a distance by `tol` of itself, or left NaN."""
+    squares = table.squares
+    sure = table.rounding() <= _NOISY * min(tol, 1e-3) * np.sqrt(np.abs(squares))
+    if len(squares) == len(table.health.rounding):  # Each representation against itself.
+        sure |= np.eye(len(squares), dtype=bool)[..., None] & ~np.isnan(squares)
+    return ~sure & (squares != 0) & (squares.dtype == np.float32)  # Equal inputs give exactly 0.
+
+
 def refined(
-    table: Table, whole: Comparison, compute: Compute, needed: int, limit: float | None = None
+    table: Table,
+    whole: Comparison,
+    compute: Compute,
+    needed: int,
+    limit: float | None = None,
+    tol: float = 1e-3,
 ) -> Table:
-    """`table`, right to 1e-3 if its values can be read. Float32 `needed` so many bytes for it.
+    """`table`, right to `tol` if its values can be read. Float32 `needed` so many bytes for it.
 
     Accelerators emulate float64 or run it slowly, so that is done on the CPU.
     """
-    if not is_concrete(table) or table.squares.dtype != np.float32:
+    if not is_concrete(table):
         return table
-    small = Table(*jax.device_get(table[:2]))
-    # Equal inputs give exactly 0, and NaN fails the comparison.
-    doubt = ~(small.rounding() <= _NOISY * np.sqrt(np.abs(small.squares))) & (small.squares != 0)
-    if len(doubt) == len(whole.rows):  # A representation against itself.
-        doubt[np.diag_indices(len(doubt))] &= np.isnan(np.diagonal(small.squares).T)
+    doubt = doubtful(Table(*jax.device_get(table[:2])), tol)
     if not doubt.any():
         return table
     host = host_device()
@@ -88,11 +101,11 @@ def refined(
         warn(_UNREFINED)
         return table
 
-    def in_float64(part: Comparison, m: int | None) -> Table:
+    def in_float64(part: Comparison, m: int | None, at: Any) -> Table:
         part = jax.device_get(part)
         with jax.enable_x64(), jax.default_device(host):
             wide = part._replace(rows=[np.asarray(x, np.float64) for x in part.rows])
-            return jax.device_get(compute(wide, m))
+            return jax.device_get(compute(wide, m, at))
 
     table, device = patched(table, doubt, whole, in_float64), device_of(table.squares)
     return jax.device_put(table, None if device == device_of(None) else device)

@@ -14,6 +14,7 @@ from ukpjax._door import (
     as_floats,
     check_choice,
     check_count,
+    check_fraction,
     check_positive,
     is_concrete,
 )
@@ -22,7 +23,7 @@ from ukpjax.kernels._base import as_kernel
 from ukpjax.kernels._parameters import thawed
 
 SCALABLE = (
-    "Use fewer rows, `rank=` for a differentiable low-rank approximation, or "
+    "Pass `tol=1e-3`, which needs no n × n array; or use fewer rows, `rank=`, or "
     "`ukpjax.fingerprint`, which streams."
 )
 
@@ -73,6 +74,14 @@ def choose_route(
     route = Route(kernel, lam.reshape(-1), solver, normalize is None or bool(normalize))
     check_norm(route, order)
     return route
+
+
+def check_tolerance(tol: Any, method: str, rank: int | None) -> None:
+    check_fraction(tol, "tol")
+    if rank is not None:
+        check_count(rank, "rank")
+    if method != "auto":
+        raise ValueError(f"`tol` chooses its own route. Drop it, or drop method={method!r}.")
 
 
 def widened(route: Route, shapes: list[tuple[int, ...]], known: list[Any]) -> tuple[Route, Any]:

@@ -7,6 +7,7 @@ from ukpjax._door.notices import ResolutionWarning, warn
 from ukpjax._door.options import (
     check_choice,
     check_count,
+    check_fraction,
     check_key,
     check_loss,
     check_mesh,
@@ -31,6 +32,7 @@ __all__ = [
     "check_choice",
     "check_count",
     "check_finite",
+    "check_fraction",
     "check_key",
     "check_loss",
     "check_mesh",

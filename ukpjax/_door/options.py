@@ -33,6 +33,14 @@ def check_count(value: Any, name: str, minimum: int = 1) -> None:
         raise ValueError(f"`{name}` must be at least {minimum}, but is {value}.")
 
 
+def check_fraction(value: Any, name: str) -> None:
+    """Refuse anything but a plain number strictly between 0 and 1."""
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"`{name}` must be a plain number (static under jit), but is {value!r}.")
+    if not 0 < float(value) < 1:
+        raise ValueError(f"`{name}` must lie between 0 and 1, but is {value}.")
+
+
 def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
     """Refuse an option that is not among `choices`."""
     if not isinstance(value, str) or value not in choices:

@@ -98,6 +98,11 @@ def recording() -> Iterator[list[tuple[Any, ...]]]:
 _HOST = (np.ndarray, np.generic)
 
 
+def is_readable(tree: Any) -> bool:
+    """Whether results computed from `tree` have values, as they do under `grad` but not `jit`."""
+    return not _tracing(jax.tree.leaves(constant(tree)))
+
+
 def _tracing(arrays: list[Any]) -> bool:
     # Under a caller's jit, even an operation on constants is traced.
     return any(isinstance(a, jax.core.Tracer) for a in arrays) or isinstance(

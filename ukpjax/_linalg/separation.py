@@ -14,6 +14,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.products import diagonal, matmul
 
 _SLAB = 8192  # Columns per product: short sums round less, and a slab stays in cache.
+_FEW = 4  # So few pairs are quicker to subtract.
 NEAR = 0.02  # Below this share of the norms, the product has lost two digits of its six.
 
 
@@ -28,6 +29,8 @@ def squared_separation(
 @jax.jit
 def _separation(e: Array, f: Array | None) -> Array:
     other = e if f is None else f
+    if len(e) * len(other) <= _FEW:
+        return jnp.square(e[:, None] - other[None]).sum(axis=-1)
 
     size = min(_SLAB, e.shape[1])
 

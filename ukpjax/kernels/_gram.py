@@ -4,8 +4,11 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float
 
+from ukpjax._linalg.products import matmul
+from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._base import Kernel
 
 
@@ -40,6 +43,29 @@ class Gram(eqx.Module):
     def diagonal(self) -> Float[Array, " n"]:
         diagonal = self.kernel.diag(self.x)
         return diagonal if self.roots is None else diagonal * jnp.square(self.roots)
+
+    def tile(self, i: Band, j: Band, *leading: Array) -> Float[Array, "size size"]:
+        """A tile, with zeros in rows that are not fresh. `leading` picks from a stack."""
+        roots = jnp.ones(self.x.shape[:-1], self.x.dtype) if self.roots is None else self.roots
+        rows, columns = (
+            Gram(self.kernel, band.of(self.x, *leading), band.only(band.of(roots, *leading)))
+            for band in (i, j)
+        )
+
+        def with_diagonal(tile: Array) -> Array:
+            # A row's distance to its copy need not round to 0, and a rough kernel magnifies that.
+            return jnp.where(jnp.eye(len(rows), dtype=bool), rows.diagonal()[:, None], tile)
+
+        return lax.cond(i.start == j.start, with_diagonal, lambda tile: tile, rows.against(columns))
+
+    def product(self, y: Float[Array, "n k"], tiling: Tiling) -> Float[Array, "n k"]:
+        """`S y`, a tile at a time."""
+
+        def visit(i: Band, j: Band) -> Sums:
+            tile = self.tile(i, j)
+            return Sums(None, matmul(tile, j.of(y)), matmul(i.of(y).T, tile).T)
+
+        return tiling.fold(visit, len(self))[1]
 
     def weighted(self, columns: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`D @ columns`."""

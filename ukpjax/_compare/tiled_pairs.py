@@ -1,0 +1,204 @@
+"""All pairs of deflated smoothers in one pass over tiles, with an estimate of each one's error."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float
+
+from ukpjax._compare.comparisons import Comparison
+from ukpjax._compare.precision import Table
+from ukpjax._compare.representations import row_weights
+from ukpjax._compare.resolution import Health
+from ukpjax._compare.routes import Route
+from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, stacked
+from ukpjax._linalg.products import matmul
+from ukpjax._linalg.programs import compiled, constant
+from ukpjax._linalg.separation import squared_separation
+from ukpjax._linalg.tiles import Band, Sums, Tiling
+from ukpjax.solvers.deflated import PROBES, Deflated, Deflation, Split, probes
+
+_STANDARD_ERRORS = 4
+
+
+class _Group(NamedTuple):
+    """Representations of one width and rank, decomposed, on a leading axis."""
+
+    split: Split  # Its Gram holds no kernel, which all share.
+    smoothed: Float[Array, "M n L probes"]  # H z
+    health: Health
+
+
+def tiled_table(
+    whole: Comparison, m: int | None, ranks: np.ndarray, tiling: Tiling, bar: Any
+) -> tuple[Table, Float[Array, "m k L"]]:
+    """The table, and how far each of its squares may be off. `ranks` is (representations, L)."""
+    members: dict[tuple[int, int], list[int]] = {}
+    for i, x in enumerate(whole.rows):
+        members.setdefault((x.shape[1], ranks[i].max()), []).append(i)
+    levels = tuple(tuple(ranks[some].max(axis=0).tolist()) for some in members.values())
+    groups = []
+    for some, level in zip(members.values(), levels, strict=True):
+        groups.append(
+            jax.block_until_ready(_decomposed(whole.among(some), whole.dtype, level, tiling))
+        )
+        bar.update(len(some))
+    order = tuple(np.argsort(np.concatenate(list(members.values()))).tolist())
+    out = jax.block_until_ready(_compared(whole.route, groups, levels, order, m, tiling))
+    bar.update(len(order))
+    return out
+
+
+def _over_grid(
+    function: Any, route: Route, split: Split, level: tuple[int, ...], *grids: Any
+) -> Any:
+    """`function(smoother, *items)` at each λ, with G cut to that λ's rank."""
+    lam, parts, start = route.grid(split.leading.dtype), [], 0
+
+    def at(cut: Split, lam: Array, *items: Any) -> Any:
+        return function(Deflation(cut, lam, Tiling()), *items)
+
+    for rank, run in itertools.groupby(level):
+        part = slice(start, start := start + len(list(run)))
+        parts.append(jax.vmap(partial(at, split.truncated(rank)))(*member((lam, *grids), part)))
+    return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
+
+
+@compiled
+def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Tiling) -> _Group:
+    def each(route: Route, rows: Array, weights: Array) -> _Group:
+        route = dataclasses.replace(route, solver=Deflated(max(level), tiling))
+
+        def one(x: Array) -> _Group:
+            sketch, shape = route.prepare(x, weights)
+            split = route.solver.decompose(sketch)
+
+            def measured(h: Deflation) -> tuple[Array, Health]:
+                return h.given(probes(split.gram), sketch.probed), route.at(
+                    (h.split, shape), h.ridge
+                )[1]
+
+            smoothed, health = constant(_over_grid(measured, route, split, level))
+            gram = dataclasses.replace(split.gram, kernel=None)
+            return _Group(split._replace(gram=gram), smoothed.swapaxes(0, 1), health)
+
+        return batch_map(one, rows, entries=len(weights) * (max(level) + rows.shape[2]))
+
+    weights = row_weights(part.mask, len(part.rows[0]), dtype)
+    return tiling.replicated(each, part.route, stacked(part.rows), weights)
+
+
+@compiled
+def _compared(
+    route: Route, groups: list[_Group], levels: Any, order: Any, m: int | None, tiling: Tiling
+) -> tuple[Table, Array]:
+    def in_order(parts: list[Any], axis: int = 0) -> Any:
+        def joined(*x: Array) -> Array:
+            whole = jnp.concatenate(x, axis)
+            return whole if list(order) == sorted(order) else jnp.take(whole, np.array(order), axis)
+
+        return jax.tree.map(joined, *parts)
+
+    def between(function: Any, x: Any) -> Array:
+        return (
+            function(x, None)
+            if m is None
+            else function(member(x, slice(m)), member(x, slice(m, None)))
+        )
+
+    def compare(route: Route, groups: list[_Group]) -> tuple[Table, Array]:
+        n = groups[0].smoothed.shape[1]
+        signs = probes(member(groups[0].split.gram, 0))
+
+        def visit(i: Band, j: Band) -> Sums:
+            found = [
+                batch_map(
+                    partial(_tile, route, group, level, signs, i, j),
+                    np.arange(count_of(group), dtype=np.uint32),
+                )
+                for group, level in zip(groups, levels, strict=True)
+            ]
+            tiles = in_order([part[0] for part in found])
+
+            def at(index: Array) -> Array:
+                return between(squared_separation, tiles[:, index if tiles.shape[1] > 1 else 0])
+
+            squares = batch_map(at, np.arange(tiles.shape[1], dtype=np.uint32))
+            return Sums(
+                squares, *([part[side].swapaxes(0, 1) for part in found] for side in (1, 2))
+            )
+
+        squares, products = tiling.fold(visit, n)
+        fixed = constant((route, groups, products))
+        missed = [
+            batch_map(partial(_missed, fixed[0], level), group, product.swapaxes(0, 1))
+            for group, product, level in zip(*fixed[1:], levels, strict=True)
+        ]
+        seen = in_order([group.smoothed for group in fixed[1]]), in_order(missed)
+        health = in_order([group.health for group in groups])
+        return Table(jnp.moveaxis(squares, 0, -1), health), between(_error, seen)
+
+    return tiling.replicated(compare, route, groups)
+
+
+def _tile(
+    route: Route, group: _Group, level: Any, signs: Array, i: Band, j: Band, index: Array
+) -> tuple[Array, Array, Array]:
+    """One representation's tile of H at each λ; and what its tile of S adds to `S (z − H z)`."""
+    split = group.split
+    s = dataclasses.replace(split.gram, kernel=route.kernel).tile(i, j, index)
+    rows, columns = (band.only(band.of(split.leading, index)) for band in (i, j))
+    small = Split(split.gram, rows, split.moments[index], split.tail[index])
+
+    def block(h: Deflation) -> Array:
+        return h.block(s, h.split.leading, columns[:, : len(h.split.moments)]).ravel()
+
+    u, v = (
+        (b.of(signs)[:, None] - b.of(group.smoothed, index)).reshape(len(s), -1) for b in (i, j)
+    )
+    fixed = lax.stop_gradient(s)
+    return _over_grid(block, route, small, level), matmul(fixed, v), matmul(u.T, fixed).T
+
+
+def _missed(route: Route, level: Any, group: _Group, product: Array) -> Float[Array, "n L probes"]:
+    grids = (x.swapaxes(0, 1) for x in (group.smoothed, product.reshape(group.smoothed.shape)))
+    return _over_grid(Deflation.missed, route, group.split, level, *grids).swapaxes(0, 1)
+
+
+def _error(left: tuple[Array, Array], right: tuple[Array, Array] | None) -> Float[Array, "m k L"]:
+    """If `D = H_a − H_b` lacks Δ, the error is the mean of `‖(D + Δ) z‖² − ‖D z‖²`."""
+
+    def of_pair(a: tuple[Array, Array], b: tuple[Array, Array]) -> Array:
+        gap, lack = a[0] - b[0], a[1] - b[1]
+        changes = (lack * (2 * gap + lack)).sum(axis=0)
+        spread = changes.std(axis=-1, ddof=1) / PROBES**0.5
+        return jnp.abs(changes.mean(axis=-1)) + _STANDARD_ERRORS * spread
+
+    return each_pair(of_pair, left, right)
+
+
+def in_halves(block: Callable[..., tuple[Table, Array]], count: int, m: int | None) -> Any:
+    """A table and its errors, joined from `block(rows, columns)`; or `block(rows)` within a set."""
+    if m is None:
+        first, second = np.array_split(np.arange(count), 2)
+        parts = [block(first), block(first, second), block(second)]
+        a, b, c = (jnp.stack([table.squares, error]) for table, error in parts)
+        joined = jnp.concatenate(
+            [jnp.concatenate(row, 2) for row in ([a, b], [b.swapaxes(1, 2), c])], 1
+        )
+        return Table(joined[0], parts[1][0].health), joined[1]
+    sides, axis = [np.arange(m), np.arange(m, count)], int(count > 2 * m)
+    halves = [[*sides[:axis], half, *sides[axis + 1 :]] for half in np.array_split(sides[axis], 2)]
+    tables, errors = zip(*(block(*half) for half in halves), strict=True)
+    places = np.unique(np.concatenate([*halves[0], *halves[1]]), return_index=True)[1]
+    health = jax.tree.map(
+        lambda *x: jnp.concatenate(x)[places], *(table.health for table in tables)
+    )
+    squares = jnp.concatenate([table.squares for table in tables], axis)
+    return Table(squares, health), jnp.concatenate(errors, axis)
