@@ -34,5 +34,9 @@ class Stored(Pytree):
         defaults = {f.name: f.default for f in known if f.default is not dataclasses.MISSING}
         return defaults | cls._upgraded(fields)
 
+    def _written(self) -> dict[str, Any]:
+        """What a file holds of it, which `_upgraded` must understand."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
     def __setstate__(self, fields: dict[str, Any]) -> None:
         vars(self).update(self._completed(fields))

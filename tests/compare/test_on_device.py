@@ -1,7 +1,5 @@
 """Large arrays stay on their device, and compilations are few and bounded."""
 
-import gc
-
 import jax
 import numpy as np
 import pytest
@@ -52,8 +50,7 @@ def test_only_the_latest_programs_are_kept(monkeypatch, compilations):
     monkeypatch.setattr(programs, "KEPT", 2)
     total = programs.compiled(lambda x: x.sum())
     for n in (1, 2, 3, 3, 2):
-        assert total(np.ones(n)) == n
+        assert int(total(np.ones(n))) == n
     assert len(compilations) == 3
-    gc.collect()
-    assert total(np.ones(1)) == 1
+    assert int(total(np.ones(1))) == 1
     assert len(compilations) == 4

@@ -169,7 +169,7 @@ def _prepare(measure: Measure, x: Array, mask: Any, dtype: Any) -> Any:
     return measure.prepare(x.astype(dtype), row_weights(mask, len(x), dtype))
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _embed(
     measure: Measure, items: list[Any], mask: Any, n: int, dtype: Any, ready: bool, mesh: Any
 ) -> Any:
@@ -200,7 +200,7 @@ def _put(block: Any, chunk: Any, start: Any) -> Any:
     return jax.tree.map(lambda b, c: lax.dynamic_update_slice_in_dim(b, c, start, 0), block, chunk)
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _compare(measure: Measure, e: Any, f: Any | None, mesh: Mesh | None) -> Array:
     if mesh is None:
         return measure.compare(e, f)

@@ -18,6 +18,7 @@ from ukpjax._door import AnyArray, Named, checked_rows, is_concrete
 from ukpjax._linalg.batching import side_by_side, stacked
 from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.programs import compiled, constant
+from ukpjax._pytrees import Stored
 from ukpjax.kernels import Kernel
 from ukpjax.solvers import Nystrom
 
@@ -25,7 +26,7 @@ _MATRICES = 8  # Matrices of the solver's size that one comparison holds at its 
 _PADDED_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
 
 
-class Reference(eqx.Module):
+class Reference(Stored):
     """A frozen representation that is factored already. Made by `reference`."""
 
     _rows: AnyArray
@@ -47,6 +48,18 @@ class Reference(eqx.Module):
             "filter": getattr(solver, "filter", "tikhonov"),
             "rank": solver.rank if isinstance(solver, Nystrom) else None,
         }
+
+    def _written(self) -> dict[str, Any]:
+        # A solver's own arrays would tie the file format to it.
+        return {"rep": self._rows} | self._settings()
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "method" in (old := vars(fields.get("_route", cls))):  # A pickle of release 0.1.
+            lam, method = old["lam"], "auto" if old["rank"] else old["method"]
+            changes = {"lam": lam if fields["_grid"] else lam[0], "method": method}
+            fields = old | changes | {"rep": fields["_rows"], "mask": fields["_mask"]}
+        return vars(reference(**fields)) if "rep" in fields else fields
 
     def __repr__(self) -> str:
         if not (eqx.is_array(self._rows) and self._rows.ndim == 2 and is_concrete(self)):

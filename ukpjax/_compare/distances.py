@@ -126,7 +126,7 @@ def of_pair(compute: Callable[[Comparison], Table], both: Comparison, tol: float
     return table
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _squares(both: Comparison, order: float) -> Table:
     squares, health = both.over_grid(partial(norms.squared_gap, order=order), both.weights())
     a, b = both.rows

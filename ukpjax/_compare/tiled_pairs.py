@@ -70,7 +70,7 @@ def _over_grid(
     return jax.tree.map(lambda *x: jnp.concatenate(x), *parts)
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Tiling) -> _Group:
     def each(route: Route, rows: Array, weights: Array) -> _Group:
         route = dataclasses.replace(route, solver=Deflated(max(level), tiling))
@@ -94,7 +94,7 @@ def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Ti
     return tiling.replicated(each, part.route, stacked(part.rows), weights)
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _compared(
     route: Route, groups: list[_Group], levels: Any, order: Any, m: int | None, tiling: Tiling
 ) -> tuple[Table, Array]:

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import jax
@@ -231,7 +232,7 @@ def _memory(whole: Comparison, rank: int, count: int) -> int:
     return len(whole.rows[0]) * (count * each + 5 * rank + 2 * width) * whole.dtype.itemsize
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _dimensions(part: Comparison, dtype: Any) -> Float[Array, "M L"]:
     """Each effective dimension, extrapolated from a sample of the rows."""
     route, weights = part.route, row_weights(part.mask, len(part.rows[0]), dtype)

@@ -1,6 +1,7 @@
 """Regression with a kernel that is learned, pruned and calibrated without tuning."""
 
 import dataclasses
+import math
 from typing import Any, Literal
 
 import jax
@@ -19,10 +20,11 @@ from ukpjax._door import (
     described_examples,
     is_concrete,
 )
+from ukpjax._learn.held_out import TOL, solved_iteratively
 from ukpjax._learn.losses import Loss, marginal_likelihood, rho
 from ukpjax._learn.model import Model, stacked_path
 from ukpjax._learn.precision import working_dtype
-from ukpjax._learn.ridge import check_solve_fits
+from ukpjax._learn.ridge import solve_memory
 from ukpjax._learn.scores import Scorer
 from ukpjax._learn.search import CRITERIA, Search, most_candidates
 from ukpjax._learn.solution import LeftOut, solved
@@ -30,15 +32,16 @@ from ukpjax._learn.step import Optimizer, check_optimizer
 from ukpjax._learn.trainer import Trainer
 from ukpjax._learn.trial import first_trial
 from ukpjax._learn.units import shift_and_scale, standardised
-from ukpjax._linalg.devices import device_of
+from ukpjax._linalg.devices import check_memory, device_memory, device_of
 from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 from ukpjax.kernels import Dictionary, Kernel, trainable
 from ukpjax.kernels._base import as_kernel
-from ukpjax.solvers import Cholesky, Nystrom
+from ukpjax.solvers import Cholesky, Iterative, Nystrom
 
 _MOST_TERMS_FOR_EXACT_SEARCH = 10
 _SCREENED_ROWS = 1024
+_SCORED_ROWS = 4096  # Where all the rows are too many to factor.
 
 
 def fit(
@@ -92,7 +95,9 @@ def fit(
         batch_size: Rows in a batch.
         rank: Score and solve with this many Nyström landmarks, in time and memory linear in n.
             By default both are exact.
-        memory_limit: Bytes that an exact fit may need; by default, the device's memory.
+        memory_limit: Bytes that an exact fit may need; by default, the device's memory. Past it,
+            subsets are scored on a sample of the rows, all rows are fitted by conjugate gradients,
+            and held-out rows take the place of leave-one-out.
         progress: Count the subsets scored so far on a progress bar.
     """
     if not is_concrete(x, y, kernel, key):
@@ -114,7 +119,13 @@ def fit(
     if rank is not None:
         check_count(rank, "rank", minimum=2)
     solver = Cholesky() if rank is None else Nystrom(int(rank))
-    check_solve_fits(solver, x, working_dtype(), memory_limit if rank is None else None)
+    dtype, device, scored, iterative = working_dtype(), device_of(x), n, None
+    needed, room = solve_memory(solver, n, dtype), memory_limit or device_memory(device)
+    if rank is not None:
+        check_memory(needed, f"A fit of rank {rank:,} to {n:,} rows", "Lower `rank`.", device)
+    elif needed > room:
+        iterative = Iterative.within(memory_limit, n, dtype, device, TOL)
+        scored = min(_SCORED_ROWS, math.isqrt(int(room) // solve_memory(solver, 1, dtype)))
 
     x_shift, x_scale = shift_and_scale(x, schema.eps)
     y_shift, y_scale = shift_and_scale(y, targets.eps)
@@ -135,8 +146,8 @@ def fit(
     padded = shuffled(max(_SCREENED_ROWS, 2 ** (n - 1).bit_length()))
     trainer = Trainer(*padded, n, rng, int(batch_size), (loss, refit), optimizer)
     score, screen = (
-        Scorer(solver, *shuffled(n)),
-        Scorer(Cholesky(), *shuffled(min(n, _SCREENED_ROWS))),
+        Scorer(solver, *shuffled(scored)),
+        Scorer(Cholesky(), *shuffled(min(scored, _SCREENED_ROWS))),
     )
     with progress_bar(None, "subsets", progress) as bar:
         searcher = Search(trainer, score, screen, steps, criterion, bar)
@@ -152,7 +163,10 @@ def fit(
     if n > batch_size:
         (trial,) = trainer.refit([trial], 2 * steps, close=True)
     chosen, nugget = trial.settled()
-    ridge, left_out, sound = solved(solver, chosen, score.x, score.y, np.asarray(nugget))
+    if iterative is None:
+        ridge, left_out, sound = solved(solver, chosen, score.x, score.y, np.asarray(nugget))
+    else:
+        ridge, left_out, sound = solved_iteratively(iterative, chosen, *shuffled(n), nugget)
     left_out, sound = jax.device_get((left_out, sound))
     _check_solved(sound)
     if ridge._float64 and device_of(ridge).platform == "cpu":

@@ -17,6 +17,7 @@ from ukpjax.kernels import Kernel
 
 # Queries on the host are padded to one of these sizes, so that predicting compiles a few times.
 _CHUNKS = (16, 256, 4096)
+_ENTRIES = 2**25  # In a chunk's kernel with the training rows.
 _FEW = 2**14  # So few numbers are sooner copied to the host than given a program of their own.
 
 
@@ -30,6 +31,10 @@ class Predictor(eqx.Module):
     x: Float[AnyArray, "m d"]
     weights: Float[AnyArray, "m ..."]
     whitener: Float[AnyArray, "r m"] | None = None
+
+    @property
+    def largest_chunk(self) -> int:
+        return max(size for size in _CHUNKS if size == _CHUNKS[0] or size * len(self.x) <= _ENTRIES)
 
     def moments(self, queries: Float[Array, "q d"]) -> tuple[Array, Any]:
         """The mean and σ² at a few rows, for use inside a compiled program."""
@@ -65,6 +70,7 @@ class Predictor(eqx.Module):
 
     def _from_host(self, queries: np.ndarray) -> tuple[Any, Any]:
         size = next((size for size in _CHUNKS if size >= len(queries)), _CHUNKS[-1])
+        size = min(size, self.largest_chunk)
         with np.errstate(over="ignore"):
             padded = queries.astype(self.x.dtype)
         padded = np.resize(padded, (max(1, -(-len(queries) // size)), size, queries.shape[1]))
@@ -78,7 +84,7 @@ class Predictor(eqx.Module):
 
 @compiled
 def _in_chunks(predictor: Predictor, queries: Array) -> tuple[tuple[Array, Any], Array]:
-    queries, size = queries.astype(predictor.x.dtype), _CHUNKS[-1]
+    queries, size = queries.astype(predictor.x.dtype), predictor.largest_chunk
     if len(queries) <= size:
         moments = predictor.moments(queries)
     else:

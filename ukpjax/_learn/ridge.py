@@ -10,7 +10,14 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax import solvers
-from ukpjax._door import AnyArray, Schema, check_not_negative, described_examples, is_concrete
+from ukpjax._door import (
+    AnyArray,
+    Schema,
+    check_fraction,
+    check_not_negative,
+    described_examples,
+    is_concrete,
+)
 from ukpjax._learn.losses import NUGGET
 from ukpjax._learn.precision import in_float64, working_dtype
 from ukpjax._learn.predictor import Predictor
@@ -124,6 +131,7 @@ def kernel_ridge(
     *,
     nugget: ArrayLike = NUGGET,
     method: str = "auto",
+    tol: float | None = None,
 ) -> KernelRidge:
     """Solve (K + nugget·I) weights = y, on the data as they come. It is differentiable.
 
@@ -134,37 +142,48 @@ def kernel_ridge(
         nugget: The ridge.
         method: `"cholesky"`, which `"auto"` takes, or `"eigh"`. For `kernels.Linear()`,
             `"covariance"` is linear in n; the result then has one row of `x` for each column.
+        tol: Solve by conjugate gradients, with no n × n array, until the residual is at most this
+            share of each column of y. The σ of predictions is then an upper bound on the exact one.
 
     Raises:
-        ValueError: If the matrix is not positive definite. Under `jit` the result is then NaN.
+        ValueError: If the matrix is not positive definite, or `tol` is not reached. Under `jit`
+            the result is then NaN.
     """
     check_not_negative(nugget, "nugget")
     flat, kernel = np.ndim(y) == 1, as_kernel(kernel)
     x, y, schema, _ = described_examples(x, y, minimum=1)
-    task = solvers.Task(kernel, *x.shape)
-    solver = solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
-    check_solve_fits(solver, x, jax.dtypes.canonicalize_dtype(x.dtype))
+    task, dtype = solvers.Task(kernel, *x.shape), jax.dtypes.canonicalize_dtype(x.dtype)
+    solver: Solver
+    if tol is not None:
+        check_fraction(tol, "tol")
+        if method != "auto":
+            raise ValueError(f"`tol` has a solver of its own. Drop it, or drop method={method!r}.")
+        solver = solvers.Iterative.within(None, len(x), dtype, device_of(x), float(tol))
+    else:
+        solver = (
+            solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
+        )
+        what, remedy = f"An exact solve on the {len(x):,} rows of `x`", "Pass `tol=1e-3`."
+        check_memory(solve_memory(solver, len(x), dtype), what, remedy, device_of(x))
     gram, shift = Gram(kernel, without_offset(x, kernel)), offset_of(x, kernel)
     ridge, finite = _solved(solver, gram, y, as_scalar(nugget), shift, schema, flat)
     if is_concrete(finite) and not jax.device_get(finite):
+        if tol is not None:
+            raise ValueError(
+                f"Conjugate gradients did not converge to tol={tol:g} in {dtype}. Raise `tol` or "
+                "`nugget`, compute in float64, or check that the kernel is positive definite."
+            )
         raise ValueError(
-            f"The Gram matrix plus nugget={nugget} is not positive definite in "
-            f"{ridge.weights.dtype}. Raise `nugget`, or compute in float64."
+            f"The Gram matrix plus nugget={nugget} is not positive definite in {dtype}. "
+            "Raise `nugget`, or compute in float64."
         )
     return ridge
 
 
-def check_solve_fits(solver: Solver, x: Any, dtype: np.dtype, limit: int | None = None) -> None:
-    """Refuse a solve whose matrices would not fit in memory."""
-    n, rank = len(x), solver.columns(len(x))
-    entries = _MATRICES_AT_ONCE * rank**2 + solver.thin * n * rank
-    what, remedy = (
-        (f"A fit of rank {rank:,}", "Lower `rank`.")
-        if solver.thin
-        else ("An exact fit", "Call `fit` with `rank=2048` for a Nyström fit, linear in the rows.")
-    )
-    what = f"{what} to the {n:,} rows of `x`"
-    check_memory(entries * dtype.itemsize, what, remedy, device_of(x), limit)
+def solve_memory(solver: Solver, n: int, dtype: np.dtype) -> int:
+    """Bytes that factoring `n` rows holds at its peak."""
+    rank = solver.columns(n)
+    return (_MATRICES_AT_ONCE * rank**2 + solver.thin * n * rank) * dtype.itemsize
 
 
 @compiled
@@ -182,15 +201,19 @@ def ridge_from(
 ) -> KernelRidge:
     """The predictor of `y`, (n,) or (n, k), from a factorisation of its Gram matrix."""
     columns, outputs = y.reshape(len(y), -1), y.shape[1:]
-    weights, whitener = factor.posterior(columns)
-    whitened = factor.whiten(columns)
-    size = jax.lax.stop_gradient(jnp.abs(whitened).max(axis=0, keepdims=True))
-    size = jnp.where(size > 0, size, 1)  # The squares of large targets would overflow.
-    norm = (size[0] * safe_sqrt(jnp.square(whitened / size).sum(axis=0))).reshape(outputs)
+    weights, whitener, norm = factor.posterior(columns)
     shift, float64 = jnp.zeros(support.shape[1], np.float32), bool(y.dtype == np.float64)
     weights = weights.reshape(len(weights), *outputs)
     return KernelRidge(
-        kernel, support, weights, whitener, factor.ridge, norm, shift, float64, schema
+        kernel,
+        support,
+        weights,
+        whitener,
+        factor.ridge,
+        norm.reshape(outputs),
+        shift,
+        float64,
+        schema,
     )
 
 

@@ -21,7 +21,15 @@ from ukpjax._linalg.products import add_diagonal, matmul, symmetric_product
 from ukpjax.kernels import Linear
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._profiles import safe_sqrt
-from ukpjax.solvers.interface import Columns, Factorisation, Posterior, Scalar, Solver, Task
+from ukpjax.solvers.interface import (
+    Columns,
+    Factorisation,
+    Posterior,
+    Scalar,
+    Solver,
+    Task,
+    root_of_dots,
+)
 from ukpjax.solvers.smoothers import Thin
 
 Small = Float[Array, "m m"]
@@ -71,8 +79,11 @@ class Woodbury(Factorisation):
         values, vectors = eigh(self.covariance)
         seen = safe_sqrt(values / (jnp.abs(values) + self.ridge))
         basis = self.features.basis
+        z = self.whiten(y)
         return Posterior(
-            matmul(basis, self._coefficients(y)), seen[:, None] * matmul(basis, vectors).T
+            matmul(basis, self._coefficients(y)),
+            seen[:, None] * matmul(basis, vectors).T,
+            root_of_dots(z, z),
         )
 
     def smoother(self) -> Thin:

@@ -15,12 +15,14 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._door import check_choice
 from ukpjax._linalg.products import matmul
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers.smoothers import Dense, Smoother
 
 Scalar = Float[Array, ""]
@@ -45,6 +47,7 @@ class Posterior(NamedTuple):
 
     weights: Float[Array, "m k"]
     whitener: Float[Array, "r m"]
+    norm: Float[Array, " k"]  # √(yᵀ A⁻¹ y)
 
 
 class Factorisation(eqx.Module):
@@ -82,7 +85,7 @@ class Factorisation(eqx.Module):
 
     def posterior(self, y: Columns) -> Posterior:
         """What predicts `y` at new rows, from their kernel with `Solver.support`."""
-        return Posterior(self.solve(y), self.whitener())
+        return Posterior(self.solve(y), self.whitener(), root_of_dots(z := self.whiten(y), z))
 
     def smoother(self) -> Smoother:
         """`H = S A⁻¹`."""
@@ -138,6 +141,18 @@ class Solver(eqx.Module):
     def __call__(self, gram: Gram, ridge: ArrayLike) -> Factorisation:
         """All three steps."""
         return self.factor(self.decompose(self.read(gram)), jnp.asarray(ridge, gram.x.dtype))
+
+
+def root_of_dots(u: Columns, v: Columns) -> Float[Array, " k"]:
+    """`√(uᵀv)` for each column, even where the product would overflow."""
+    size = column_sizes(u)
+    return size[0] * safe_sqrt(((u / size) * (v / size)).sum(axis=0))
+
+
+def column_sizes(y: Columns) -> Float[Array, "1 k"]:
+    """Each column's largest entry, or 1, as a constant."""
+    largest = lax.stop_gradient(jnp.abs(y).max(axis=0, keepdims=True))
+    return jnp.where(largest > 0, largest, 1)
 
 
 def named(method: str, task: Task) -> Solver:

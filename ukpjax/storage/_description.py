@@ -52,10 +52,8 @@ class Writer:
                 "arrays that it holds or was made from."
             )
         if kind in _CLASS_NAMES or isinstance(node, eqx.Module):
-            fields = {
-                field.name: child(field.name, getattr(node, field.name), True)
-                for field in dataclasses.fields(node)
-            }
+            written = node._written() if isinstance(node, Stored) else Stored._written(node)
+            fields = {name: child(name, value, True) for name, value in written.items()}
             name = _CLASS_NAMES.get(kind) or self._reference(kind.__name__, kind)
             return {"class": name, "fields": fields}
         for name, function in FUNCTIONS.items():

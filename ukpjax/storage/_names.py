@@ -7,6 +7,7 @@ name here must keep its meaning.
 from typing import Any
 
 from ukpjax import kernels
+from ukpjax._compare.comparisons import Reference
 from ukpjax._compare.fingerprints import Fingerprint
 from ukpjax._door import Schema
 from ukpjax._learn.forecasting import Forecaster
@@ -43,6 +44,7 @@ CLASSES: dict[str, type] = {
     "Polynomial": kernels.Polynomial,
     "Product": kernels.Product,
     "RationalQuadratic": kernels.RationalQuadratic,
+    "Reference": Reference,
     "Schema": Schema,
     "Sum": kernels.Sum,
     "Triangular": kernels.Triangular,

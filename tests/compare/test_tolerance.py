@@ -1,0 +1,171 @@
+"""`tol=` is met, against the float64 oracle, whichever route it takes."""
+
+import math
+import re
+from functools import partial
+
+import jax
+import numpy as np
+import pytest
+from scipy.spatial.distance import cdist
+
+import ukpjax
+from tests import oracles
+from ukpjax import kernels
+from ukpjax._compare import tolerance
+from ukpjax._linalg import tiles
+
+pytestmark = pytest.mark.filterwarnings("ignore::ukpjax.ResolutionWarning")
+
+N, WIDTH = 401, 40  # Three tiles, of which the last overlaps the second.
+LAMS = 10.0 ** np.arange(-4, 2)
+KERNELS = {
+    "gaussian": (kernels.Gaussian, oracles.gaussian),
+    "rough": (kernels.Matern12, lambda x, scale: np.exp(-cdist(x, x) / scale)),
+}
+
+
+@pytest.fixture(autouse=True)
+def ranks(monkeypatch):
+    """Deflate even these few rows, at few different ranks; and list the ranks that are tried."""
+    tried, table = [], tolerance.tiled_table
+
+    def listed(whole, m, ranks, *rest):
+        tried.append(int(ranks.max()))
+        return table(whole, m, ranks, *rest)
+
+    monkeypatch.setattr(tolerance, "tiled_table", listed)
+    monkeypatch.setattr(tolerance, "_OVERHEAD", -1e9)
+    monkeypatch.setattr(tolerance, "_RANKS", np.array([32, 128, 2**14]))
+    monkeypatch.setattr(tiles, "_CPU_SIZE", 150)
+    return tried
+
+
+def spectrum(rng, decay, outliers=0):
+    x = rng.normal(size=(N, WIDTH)) * np.arange(1.0, WIDTH + 1) ** -decay
+    x[:outliers] *= 8
+    return np.float32(x)
+
+
+def pair(seed):
+    rng = np.random.default_rng(seed)
+    a = spectrum(rng, 2)
+    return a, a + spectrum(rng, 2) / 2
+
+
+A, B = pair(0)
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_no_result_is_outside_tol(name, ranks):
+    (family, gram), rng, approximate = KERNELS[name], np.random.default_rng(len(name)), 0
+    for _ in range(40):
+        decay, noise = rng.choice([0, 1, 2, 3]), rng.choice([1, 1, 0.1, 1e-2, 1e-4])
+        a = spectrum(rng, decay, rng.choice([0, 3]))
+        b = a + np.float32(noise) * spectrum(rng, decay)
+        keep = rng.random(N) < rng.choice([0.8, 1.0])
+        lam, tol = 10 ** rng.uniform(-4, 1), float(rng.choice([1e-1, 1e-2, 1e-3, 1e-4]))
+        scale = rng.choice([0.5, 1.0, 3.0])
+        ranks.clear()
+        hidden = np.where(keep[:, None], a, np.nan)
+        found = ukpjax.distance(hidden, b, kernel=family(scale), lam=lam, mask=keep, tol=tol)
+        truth = oracles.distance(a[keep], b[keep], lam, gram=lambda x, s=scale: gram(x, s))
+        assert found == pytest.approx(truth, rel=tol), (decay, noise, lam, tol, scale, ranks)
+        approximate += bool(ranks)
+    assert approximate >= 20
+
+
+def test_all_pairs_of_mixed_widths_on_a_grid(ranks):
+    reps, lams = [A, B[:, :6], B, A], [1e-4, 0.03, 1.0]
+    truth = [[[oracles.distance(a, b, lam) for b in reps] for a in reps] for lam in lams]
+    found = ukpjax.pairwise(reps, lam=lams, tol=1e-3)
+    np.testing.assert_allclose(found, truth, rtol=1e-3, atol=1e-12)
+    assert ranks
+
+
+@pytest.mark.parametrize("split", [None, 1, 2])
+def test_a_memory_limit_makes_blocks_and_changes_nothing(split, ranks):
+    reps = [A, B, pair(1)[0]]
+    truth = np.array([[oracles.distance(a, b, 0.3) for b in reps] for a in reps])
+    sets = [reps] if split is None else [reps[:split], reps[split:]]
+    found = ukpjax.pairwise(*sets, lam=0.3, tol=1e-2, memory_limit=1.5e6)
+    np.testing.assert_allclose(found, truth[:split, split:], rtol=1e-2, atol=1e-12)
+    assert len(ranks) > 1
+
+
+def test_a_tolerance_out_of_reach_is_refused():
+    noise = spectrum(np.random.default_rng(0), 0)
+    with pytest.raises(ValueError, match=r"out of reach: at rank 32.*`memory_limit`"):
+        ukpjax.pairwise([A], [noise], lam=1e-3, tol=1e-3, memory_limit=1.5e6)
+
+
+def truth(a, lam, scale):
+    return oracles.distance(a, B, lam, gram=partial(oracles.gaussian, lengthscale=scale))
+
+
+def ours(a, lam, scale, **options):
+    return ukpjax.distance(a, B, lam=lam, kernel=kernels.Gaussian(scale), tol=1e-3, **options)
+
+
+@pytest.mark.parametrize("jitted", [False, True])
+def test_gradients(jitted, ranks):
+    point = [np.float64(A), 0.03, 1.0]
+    both = jax.value_and_grad(partial(ours, rank=128 if jitted else None), (0, 1, 2))
+    value, gradient = (jax.jit(both) if jitted else both)(A, *point[1:])
+    assert ranks[-1] == 128
+    assert value == pytest.approx(truth(*point), rel=1e-3)
+    noise = np.random.default_rng(1).normal(size=A.shape)
+    for i, direction in [(0, np.float64(gradient[0])), (0, noise), (1, 1.0), (2, 1.0)]:
+        slope = oracles.slope(
+            lambda v, i=i: truth(*point[:i], v, *point[i + 1 :]), point[i], direction
+        )
+        scale = np.linalg.norm(gradient[i])
+        assert np.sum(gradient[i] * direction) == pytest.approx(slope, rel=5e-3, abs=5e-3 * scale)
+
+
+def test_under_jit_there_is_no_square_array_and_a_miss_is_nan():
+    program = jax.jit(lambda a, lam: ours(a, lam, 1.0, rank=32))
+    assert program(A, 1.0) == pytest.approx(truth(A, 1.0, 1.0), rel=1e-3)
+    assert np.isnan(program(A, 1e-4))
+    assert not re.search(f"{N}x{N}|{N**2}", jax.jit(jax.grad(program)).lower(A, 1.0).as_text())
+    with pytest.raises(TypeError, match="Pass `rank` as well"):
+        jax.jit(ours)(A, 1.0, 1.0)
+
+
+def test_explain(ranks):
+    found = ukpjax.explain(A, B, k=3, lam=0.03, tol=1e-3)
+    gap = oracles.smoother(A, 0.03) - oracles.smoother(B, 0.03)
+    sizes = np.linalg.svdvals(gap)[:3]
+    np.testing.assert_allclose(found.gaps, sizes, rtol=1e-3)
+    np.testing.assert_allclose(np.linalg.norm(found.tasks @ gap, axis=1), sizes, rtol=1e-3)
+    np.testing.assert_allclose(found.per_input, (gap**2).sum(axis=1), rtol=0.03)
+    assert math.sqrt(found.per_input.sum()) == pytest.approx(np.linalg.norm(gap), rel=1e-3)
+    assert ranks
+
+
+def test_diagnose(ranks):
+    found, exact = (ukpjax.diagnose(A, B, lam=0.03, tol=tol) for tol in (1e-3, None))
+    assert found.distance == pytest.approx(oracles.distance(A, B, 0.03), rel=1e-3)
+    assert found.standard_error == pytest.approx(exact.standard_error, rel=0.02)
+    np.testing.assert_allclose(found.interval, exact.interval, rtol=3e-3)
+    np.testing.assert_allclose(found.effective_dimension, exact.effective_dimension, rtol=1e-2)
+    assert ranks
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tol": 0}, "`tol` must lie between 0 and 1"),
+        ({"tol": "small"}, "`tol` must be a plain number"),
+        ({"tol": 1e-8}, "below what a float32 result holds"),
+        ({"tol": 1e-3, "method": "eigh"}, "`tol` chooses its own route"),
+    ],
+)
+def test_refusals(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        ukpjax.distance(A, B, **options)
+
+
+def test_the_exact_route_names_tol_when_it_refuses():
+    with pytest.raises(ValueError, match="tol="):
+        ukpjax.distance(np.ones(300_000), np.ones(300_000))

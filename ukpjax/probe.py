@@ -1,0 +1,13 @@
+"""Pickles of release 0.1 name classes by modules under this name."""
+
+import sys
+from collections import namedtuple
+from importlib import import_module
+from types import ModuleType
+
+for _name in ("comparisons", "diagnosis", "explanations", "fingerprints", "resolution", "routes"):
+    sys.modules[f"{__name__}.{_name}"] = import_module(f"ukpjax._compare.{_name}")
+
+# A reference is factored again from its rows, so its old smoother only has to be read.
+_smoothers = sys.modules[f"{__name__}.smoothers"] = ModuleType(f"{__name__}.smoothers")
+vars(_smoothers)["Smoother"] = namedtuple("Smoother", ["residual", "tail"])

@@ -1,0 +1,166 @@
+"""Conjugate gradients on tiles, preconditioned by deflation. No n × n array is formed.
+
+The preconditioner is that of Frangella, Tropp and Udell (arXiv 2110.02820).
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from ukpjax._linalg.devices import check_memory, device_memory
+from ukpjax._linalg.factorisations import whitening
+from ukpjax._linalg.products import matmul
+from ukpjax._linalg.programs import constant
+from ukpjax._linalg.tiles import Tiling
+from ukpjax.kernels._gram import Gram
+from ukpjax.solvers.deflated import Deflated, Sketch, Split
+from ukpjax.solvers.interface import (
+    Columns,
+    Factorisation,
+    Posterior,
+    Scalar,
+    Solver,
+    column_sizes,
+    root_of_dots,
+)
+
+MOST_STEPS = 1000
+_LEAST_RANK = 32
+_MATRICES = 8  # Of n × rank, at the peak.
+
+
+class Conjugate(Factorisation):
+    """`solve` meets `tol` or is NaN. Other answers are those of the preconditioner's subspace."""
+
+    sketch: Sketch
+    split: Split
+    ridge: Scalar
+    solver: "Iterative"
+
+    def __len__(self) -> int:
+        return len(self.sketch.gram)
+
+    def solve(self, y: Columns) -> Columns:
+        gram, deflated = self.sketch.gram, self.solver.deflated
+        split, ridge = constant((self.split, self.ridge))
+        # What lies below the last eigenvalue kept, or within rounding of the first, is left alone.
+        floor = jnp.maximum(
+            split.moments[-1, -1], 30 * jnp.finfo(y.dtype).eps * split.moments[0, 0]
+        )
+        nearly = deflated.factor(split._replace(tail=jnp.zeros_like(split.tail)), ridge + floor)
+        return lax.custom_linear_solve(
+            lambda x: gram.product(x, deflated.tiling) + self.ridge * x,
+            y,
+            lambda apply, b: conjugate_gradients(apply, nearly.solve, b, self.solver.tol),
+            symmetric=True,
+        )
+
+    def whitener(self) -> Float[Array, "k n"]:
+        """`W` with `WᵀW = Q (Qᵀ A Q)⁻¹ Qᵀ ⪯ A⁻¹`, so that variances are never too small."""
+        basis = self.sketch.basis
+        core = matmul(basis.T, self.sketch.image + self.ridge * basis)
+        return matmul(basis, whitening((core + core.T) / 2)).T
+
+    def whiten(self, y: Columns) -> Float[Array, "k c"]:
+        return matmul(self.whitener(), y)
+
+    def logdet(self) -> Scalar:
+        return self.solver.deflated.factor(self.split, self.ridge).logdet()
+
+    def posterior(self, y: Columns) -> Posterior:
+        weights = self.solve(y)
+        return Posterior(weights, self.whitener(), root_of_dots(y, weights))
+
+
+class Iterative(Solver):
+    """Solves until each column's residual is at most `tol` times its norm."""
+
+    thin: ClassVar[bool] = True
+    deflated: Deflated
+    tol: float = eqx.field(static=True)
+
+    @classmethod
+    def within(cls, limit: float | None, n: int, dtype: Any, device: Any, tol: float) -> Self:
+        """The solver for `n` rows, with a lower rank if `limit` bytes would not hold it."""
+        column, memory = _MATRICES * n * dtype.itemsize, limit or device_memory(device) / 2
+        what, remedy = (
+            f"An iterative solve on {n:,} rows",
+            "Use fewer rows, or `fit` with a low `rank=`.",
+        )
+        check_memory(_LEAST_RANK * column, what, remedy, device, limit)
+        # The pass that makes the preconditioner then costs about as much as the steps after it.
+        wanted = max(512, 64 * round(math.sqrt(n) / 12))
+        tiling = Tiling.within(memory / 16, device)
+        return cls(Deflated(min(n, wanted, max(int(memory / column), _LEAST_RANK)), tiling), tol)
+
+    def columns(self, n: int) -> int:
+        return self.deflated.columns(n)
+
+    def read(self, gram: Gram) -> Sketch:
+        return self.deflated.read(gram)
+
+    def decompose(self, read: Sketch) -> tuple[Sketch, Split]:
+        return read, self.deflated.decompose(constant(read))
+
+    def factor(self, shared: tuple[Sketch, Split], ridge: Scalar) -> Conjugate:
+        return Conjugate(*shared, ridge, self)
+
+
+class _Step(NamedTuple):
+    x: Columns
+    residual: Columns
+    direction: Columns
+    energy: Float[Array, "1 k"]
+    count: Array
+
+
+def conjugate_gradients(
+    apply: Callable[[Columns], Columns],
+    nearly: Callable[[Columns], Columns],
+    b: Columns,
+    tol: float,
+) -> Columns:
+    """`A⁻¹ b`, given `A` and an approximate inverse. A column that misses `tol` is NaN.
+
+    The residual that the steps carry drifts from the true one, so that is measured at the end, and
+    the steps start again from it for as long as doing so halves it.
+    """
+    size = column_sizes(b)
+    b = b / size
+
+    def dot(u: Columns, v: Columns) -> Array:
+        return (u * v).sum(axis=0, keepdims=True)
+
+    def excess(residual: Columns) -> Array:
+        return jnp.sqrt(dot(residual, residual) / jnp.maximum(dot(b, b), 1)) / tol
+
+    def step(s: _Step) -> _Step:
+        smoothed, active = nearly(s.residual), excess(s.residual) > 0.9
+        energy = jnp.where(active, dot(s.residual, smoothed), 1)
+        direction = smoothed + energy / s.energy * s.direction
+        image = apply(direction)
+        curvature = dot(direction, image)
+        rate = jnp.where(active, energy / jnp.where(curvature > 0, curvature, jnp.nan), 0)
+        direction = jnp.where(active, direction, 0)
+        return _Step(
+            s.x + rate * direction, s.residual - rate * image, direction, energy, s.count + 1
+        )
+
+    def run(state: tuple[_Step, Array]) -> tuple[_Step, Array]:
+        start = state[0]
+        end = lax.while_loop(
+            lambda s: (excess(s.residual) > 0.9).any() & (s.count < MOST_STEPS), step, start
+        )
+        residual = b - apply(end.x)
+        going = (excess(residual) > 1) & (2 * excess(residual) < excess(start.residual))
+        return start._replace(x=end.x, residual=residual, count=end.count), going.any()
+
+    zeros = jnp.zeros_like(b)
+    first = _Step(zeros, b, zeros, jnp.ones_like(size), jnp.zeros((), np.int32))
+    last = lax.while_loop(lambda state: state[1], run, (first, jnp.array(True)))[0]
+    return jnp.where(excess(last.residual) <= 1, last.x * size, jnp.nan)
