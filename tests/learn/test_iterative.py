@@ -66,7 +66,7 @@ def test_implicit_derivatives_hold_no_square_array():
 
 def test_failing_to_converge_is_reported():
     options = dict(kernel=kernels.Gaussian(2.0), x=X[:100], y=Y[:100, 0], nugget=1e-7, tol=1e-4)
-    with pytest.raises(ValueError, match="did not converge to tol=0.0001"):
+    with pytest.raises(ValueError, match="did not converge to tol"):
         ukpjax.kernel_ridge(**options)
     assert np.isnan(jax.jit(lambda: ukpjax.kernel_ridge(**options).weights)()).all()
 

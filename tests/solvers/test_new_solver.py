@@ -17,7 +17,6 @@ USES = []
 class Singular(Factorisation):
     vectors: jax.Array
     values: jax.Array
-    ridge: jax.Array
 
     def __len__(self):
         return len(self.values)
@@ -40,7 +39,7 @@ class BySVD(Solver):
         return jnp.linalg.svd(read)[:2]
 
     def factor(self, shared, ridge):
-        return Singular(*shared, ridge)
+        return Singular(ridge, *shared)
 
 
 A, B = oracles.layer(32, 4, 0), oracles.layer(32, 4, 1)

@@ -62,7 +62,7 @@ def _over_grid(
     lam, parts, start = route.grid(split.leading.dtype), [], 0
 
     def at(cut: Split, lam: Array, *items: Any) -> Any:
-        return function(Deflation(cut, lam, Tiling()), *items)
+        return function(Deflation(lam, cut, Tiling()), *items)
 
     for rank, run in itertools.groupby(level):
         part = slice(start, start := start + len(list(run)))

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -13,14 +13,16 @@ from jax.sharding import Mesh
 
 from ukpjax._linalg.devices import assumed_platform, assuming, device_of, host_device
 
-Function = TypeVar("Function", bound=Callable[..., Any])
+Result = TypeVar("Result")
 
 KEPT = 48  # Programs of each function. One holds several MB for as long as it is kept.
 
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
 
 
-def compiled(function: Function, *, donate: bool = False, hurried: bool = False) -> Function:
+def compiled(
+    function: Callable[..., Result], *, donate: bool = False, hurried: bool = False
+) -> Callable[..., Result]:
     """`jax.jit` in which arrays are traced and all other leaves are static.
 
     Called on concrete arrays, it knows their platform, and traces no other platform's branches.
@@ -62,7 +64,7 @@ def compiled(function: Function, *, donate: bool = False, hurried: bool = False)
         out, rest = jitted(arrays[:first], arrays[first:])
         return eqx.combine(out, rest.structure.unflatten(rest.leaves)) if rest.leaves else out
 
-    return cast(Function, call)
+    return call
 
 
 @functools.cache

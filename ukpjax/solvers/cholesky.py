@@ -17,7 +17,6 @@ class Triangle(Factorisation):
     """`A = L Lᵀ`. The first rows of `whiten(y)` are those that the first rows alone would give."""
 
     matrix: Square
-    ridge: Scalar
     lower: Square
 
     def __len__(self) -> int:
@@ -58,7 +57,7 @@ class Cholesky(Solver):
         return dense_cost(task, task.ridges)
 
     def factor(self, shared: Float[Array, "n n"], ridge: Scalar) -> Triangle:
-        return Triangle(shared, ridge, cholesky(add_diagonal(shared, ridge)))
+        return Triangle(ridge, shared, cholesky(add_diagonal(shared, ridge)))
 
 
 @jax.custom_jvp

@@ -62,7 +62,6 @@ class Deflation(Factorisation, Smoother):
     """Its smoother is the one above. Other answers take `E` for `μI`, as a preconditioner may."""
 
     split: Split
-    ridge: Scalar
     tiling: Tiling
 
     def __len__(self) -> int:
@@ -180,7 +179,7 @@ class Deflated(Solver):
         return Split(read.gram, leading, _moments(leading, values), lax.stop_gradient(tail))
 
     def factor(self, shared: Split, ridge: Scalar) -> Deflation:
-        return Deflation(shared, ridge, self.tiling)
+        return Deflation(ridge, shared, self.tiling)
 
 
 def probes(gram: Gram) -> Float[Array, "n probes"]:

@@ -25,7 +25,6 @@ class Spectral(Factorisation):
 
     matrix: Square
     spectrum: Spectrum
-    ridge: Scalar
     filter: str = eqx.field(static=True)
 
     def __len__(self) -> int:
@@ -80,7 +79,7 @@ class Eigh(Solver):
         return read, (jnp.where(valid, clamped, jnp.nan), vectors)
 
     def factor(self, shared: tuple[Square, Spectrum], ridge: Scalar) -> Spectral:
-        return Spectral(*shared, ridge, self.filter)
+        return Spectral(ridge, *shared, self.filter)
 
 
 @jax.custom_jvp

@@ -49,7 +49,6 @@ class Woodbury(Factorisation):
 
     features: Features
     covariance: Small
-    ridge: Scalar
     root: Small
     exact: bool = eqx.field(static=True)
 
@@ -117,7 +116,7 @@ class _OnFeatures(Solver):
 
     def factor(self, shared: tuple[Features, Small], ridge: Scalar) -> Woodbury:
         exact = isinstance(self, Covariance)
-        return Woodbury(*shared, ridge, inverse_root(shared[1], ridge), exact)
+        return Woodbury(ridge, *shared, inverse_root(shared[1], ridge), exact)
 
 
 class Covariance(_OnFeatures):

@@ -53,7 +53,7 @@ class Posterior(NamedTuple):
 class Factorisation(eqx.Module):
     """`A = S + ridge·I`, factored. Under `jit`, only what is asked for is computed."""
 
-    ridge: eqx.AbstractVar[Scalar]
+    ridge: Scalar
 
     @abc.abstractmethod
     def solve(self, y: Columns) -> Columns:

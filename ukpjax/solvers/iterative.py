@@ -39,7 +39,6 @@ class Conjugate(Factorisation):
 
     sketch: Sketch
     split: Split
-    ridge: Scalar
     solver: "Iterative"
 
     def __len__(self) -> int:
@@ -108,7 +107,7 @@ class Iterative(Solver):
         return read, self.deflated.decompose(constant(read))
 
     def factor(self, shared: tuple[Sketch, Split], ridge: Scalar) -> Conjugate:
-        return Conjugate(*shared, ridge, self)
+        return Conjugate(ridge, *shared, self)
 
 
 class _Step(NamedTuple):
@@ -116,7 +115,7 @@ class _Step(NamedTuple):
     residual: Columns
     direction: Columns
     energy: Float[Array, "1 k"]
-    count: Array
+    taken: Array
 
 
 def conjugate_gradients(
@@ -148,19 +147,19 @@ def conjugate_gradients(
         rate = jnp.where(active, energy / jnp.where(curvature > 0, curvature, jnp.nan), 0)
         direction = jnp.where(active, direction, 0)
         return _Step(
-            s.x + rate * direction, s.residual - rate * image, direction, energy, s.count + 1
+            s.x + rate * direction, s.residual - rate * image, direction, energy, s.taken + 1
         )
 
     def run(state: tuple[_Step, Array]) -> tuple[_Step, Array]:
         start = state[0]
         end = lax.while_loop(
-            lambda s: (excess(s.residual) > 0.9).any() & (s.count < MOST_STEPS), step, start
+            lambda s: (excess(s.residual) > 0.9).any() & (s.taken < MOST_STEPS), step, start
         )
         residual = b - apply(end.x)
         going = (excess(residual) > 1) & (2 * excess(residual) < excess(start.residual))
-        return start._replace(x=end.x, residual=residual, count=end.count), going.any()
+        return start._replace(x=end.x, residual=residual, taken=end.taken), going.any()
 
     zeros = jnp.zeros_like(b)
-    first = _Step(zeros, b, zeros, jnp.ones_like(size), jnp.zeros((), np.int32))
+    first = _Step(zeros, b, zeros, jnp.ones_like(size), jnp.zeros((), jnp.int32))
     last = lax.while_loop(lambda state: state[1], run, (first, jnp.array(True)))[0]
     return jnp.where(excess(last.residual) <= 1, last.x * size, jnp.nan)
