@@ -290,7 +290,7 @@ def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] 
             if is_concrete(ours, theirs):
                 same = same_setting(ours, theirs)
             else:
-                same = jax.tree.structure(thawed(ours)) == jax.tree.structure(thawed(theirs))
+                same = len({jax.tree.structure(thawed(side)) for side in (ours, theirs)}) == 1
             if not same or (name == "lam" and ours.shape != theirs.shape):
                 raise ValueError(
                     f"Fingerprints 0 and {i} cannot be compared: their `{name}` differs ({ours} "

@@ -72,7 +72,7 @@ def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute)
 
 def doubtful(table: Table, tol: float) -> np.ndarray:
     """Where float32 rounding may have moved a distance by `tol` of itself, or left NaN."""
-    squares = table.squares
+    squares: Any = table.squares
     sure = table.rounding() <= _NOISY * min(tol, 1e-3) * np.sqrt(np.abs(squares))
     if len(squares) == len(table.health.rounding):  # Each representation against itself.
         sure |= np.eye(len(squares), dtype=bool)[..., None] & ~np.isnan(squares)

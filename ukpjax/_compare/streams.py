@@ -154,7 +154,10 @@ class Stream:
                         "such rows, in the same way for every representation."
                     )
                 unit = unit * float(peak)
-                yield Chunk(values, unit, count), _Summary(*(unit * np.float64(p) for p in parts))
+                yield (
+                    Chunk(values, unit, count),
+                    _Summary._make(unit * np.float64(p) for p in parts),
+                )
                 bar.update(count)
                 start += count
 
@@ -265,7 +268,7 @@ def _measure(rows: Array, origin: Array, count: Array, height: int) -> tuple[Arr
     spread = jnp.sqrt(jnp.square(jnp.where(real, values - mean[None], 0)).sum())
     rng = np.random.default_rng(0)
     right, left = (
-        rng.normal(size=shape).astype(values.dtype) for shape in [(len(mean), 4), height]
+        rng.normal(size=shape).astype(values.dtype) for shape in [(len(mean), 4), (height,)]
     )
     return values, (peak, fault, mean, spread, matmul(matmul(left, values), right))
 

@@ -199,9 +199,8 @@ def within(both: Comparison, tol: float | None, rank: int | None) -> Comparison:
 
     def skipped(part: Comparison, m: int | None, mesh: Any) -> Table:
         """The exact route is only chosen here, and need not be run."""
-        ridges = len(part.route.lam)
-        zeros = np.zeros((2, ridges), part.dtype)
-        return Table(np.zeros((1, 1, ridges), part.dtype), Health(*[zeros] * len(Health._fields)))
+        zeros: Any = np.zeros(_sizes(part), part.dtype)
+        return Table(zeros[None, :1], Health(*[zeros] * len(Health._fields)))
 
     search = Tolerance(tol, skipped, rank)
     squares = search.table(constant(both), 1).squares

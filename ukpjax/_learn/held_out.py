@@ -35,7 +35,7 @@ def solved_iteratively(
     for best in np.argsort(errors)[: np.isfinite(errors).sum()]:
         ridge, sound = _whole(solver, kernel, x, y, ridges[best])
         if jax.device_get(sound):
-            found = LeftOut(np.zeros(y.shape[1]), residuals[best], variances[best])
+            found = LeftOut(jnp.zeros(y.shape[1]), residuals[best], variances[best])
             return Solution(ridge, found, sound)
     raise ValueError(
         f"The {len(x):,} rows are too many to factor, and conjugate gradients did not converge in "

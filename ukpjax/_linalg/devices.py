@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
+from operator import attrgetter
 from typing import Any
 
 import jax
@@ -19,7 +20,7 @@ def device_of(arrays: Any, mesh: Mesh | None = None) -> Any:
         return mesh.local_devices[0]
     for leaf in jax.tree.leaves(arrays):
         if isinstance(leaf, jax.Array) and not isinstance(leaf, jax.core.Tracer) and leaf.committed:
-            return min(leaf.sharding.addressable_devices, key=lambda device: device.id)
+            return min(leaf.sharding.addressable_devices, key=attrgetter("id"))
     default = jax.config.values["jax_default_device"]
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
 

@@ -49,7 +49,7 @@ def compiled(
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
-        static = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
+        static: Any = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
         platform, hurry = assumed_platform(), False
         if not _tracing(arrays):
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)

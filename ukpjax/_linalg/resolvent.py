@@ -8,6 +8,7 @@ would solve, which loses digits as `A` grows, so a large `A` still goes to LAPAC
 
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,7 +74,7 @@ def _schedule(t: int) -> tuple[list[tuple[int, ...]], list[int]]:
         for j in range(i):
             total(w[i, j], [(w[k, j], lower[i, k]) for k in range(j, i)])
             total(w[i, j], [(w[i, j], corners[i])], minus=1)
-    for i, j in zip(*np.tril_indices(t), strict=True):
+    for i, j in np.transpose(np.tril_indices(t)).tolist():
         total(a[i, j], [(w[k, i], w[k, j]) for k in range(i, t)])
     return steps, [*starts, len(steps)]
 
@@ -106,7 +107,7 @@ def _looped(s: Square, lam: Array) -> Square:
     put = partial(lax.dynamic_update_index_in_dim, axis=0)
     whole = jnp.pad(s, (0, t * size - n))
 
-    def load(pool: Array, place: Array) -> tuple[Array, None]:
+    def load(pool: Array, place: Any) -> tuple[Array, None]:
         return put(pool, lax.dynamic_slice(whole, place[1:], (size, size)) / lam, place[0]), None
 
     def product(step: Array, pool: Array) -> Array:
@@ -118,11 +119,11 @@ def _looped(s: Square, lam: Array) -> Square:
         corner = _inverse_factor(add_diagonal(pool[i * (t + 1)], 1))
         return put(put(pool, corner, t * t + i * (t + 1)), corner.T, 2 * t * t + i)
 
-    def stage(pool: Array, i: Array) -> tuple[Array, None]:
+    def stage(pool: Array, i: Any) -> tuple[Array, None]:
         pool = lax.fori_loop(starts[i], starts[i + 1], product, pool)
         return lax.fori_loop(i, jnp.minimum(i + 1, t), invert, pool), None
 
-    def store(out: Square, place: Array) -> tuple[Square, None]:
+    def store(out: Square, place: Any) -> tuple[Square, None]:
         out = lax.dynamic_update_slice(out, pool[place[0]].T, (place[2], place[1]))
         return lax.dynamic_update_slice(out, pool[place[0]], place[1:]), None
 

@@ -34,7 +34,7 @@ def _separation(e: Array, f: Array | None) -> Array:
 
     size = min(_SLAB, e.shape[1])
 
-    def add_slab(sums: Array, first: Array) -> tuple[Array, None]:
+    def add_slab(sums: Array, first: Any) -> tuple[Array, None]:
         start = jnp.minimum(first, e.shape[1] - size)  # The last slab overlaps the one before.
         x, y = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (e, other))
         centre, fresh = (

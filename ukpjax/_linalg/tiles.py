@@ -77,7 +77,7 @@ class Tiling(eqx.Module):
         def at(first: Array) -> Sums:
             return visit(band(first[0]), band(first[1]))
 
-        def step(sums: tuple[Any, Any], tile: tuple[Array, Array]) -> tuple[Any, None]:
+        def step(sums: tuple[Any, Any], tile: Any) -> tuple[Any, None]:
             (first, share), (total, rows) = tile, sums
             new = jax.tree.map(lambda a: share.astype(a.dtype) * a, at(first))
             rows = jax.tree.map(lambda *a: _added(band(first[0]), *a), rows, new.rows)
