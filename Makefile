@@ -18,8 +18,8 @@ PYTEST = -m pytest -q -n 2 --dist loadfile $(TESTS)
 OFFLINE = $(shell unshare --map-root-user --net true 2>/dev/null && echo unshare --map-root-user --net)
 
 RUN = $(PYTHON) -m experiments $(if $(filter-out 0,$(QUICK)),--quick) $(if $(filter-out 0,$(FRESH)),--fresh)
-# Pretrained models and the CKA baseline need PyTorch, a large download that the rest can skip.
-WITH_TORCH = %bench/cka.toml $(if $(filter-out 0,$(QUICK)),,%architectures.toml)
+# Pretrained models and two baselines need PyTorch, a large download that the rest can skip.
+WITH_TORCH = %bench/cka.toml %large/iterative.toml $(if $(filter-out 0,$(QUICK)),,%architectures.toml)
 needs_for = $(call needs,$(if $(filter $(WITH_TORCH),$(1)),baselines,experiments))
 EXPERIMENTS = $(sort $(wildcard configs/*.toml configs/compare/*.toml configs/learn/*.toml))
 BENCHMARKS = $(sort $(wildcard configs/bench/*.toml))

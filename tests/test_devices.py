@@ -35,6 +35,7 @@ SGD = optax.sgd(0.1)  # Unlike Adam, it shows the size of each gradient.
 RNG = np.random.default_rng(0)
 REPS = RNG.normal(size=(3, 24, 5)).astype(np.float32)
 LONG = RNG.normal(size=(17_001, 2)).astype(np.float32)  # More than one chunk on four devices.
+TALL = RNG.normal(size=(2, 1501, 2)).astype(np.float32)
 X = RNG.normal(size=(40, 2)).astype(np.float32)
 
 
@@ -44,6 +45,8 @@ def results(mesh):
         return (table * np.arange(9).reshape(3, 3)).sum(), table
 
     (by_reps, by_lengthscale), table = jax.jit(jax.grad(total, (0, 1), has_aux=True))(REPS, 1.0)
+    tiled = partial(ukpjax.pairwise, lam=0.1, tol=1e-2, mesh=mesh)  # Six tiles.
+    (first, by_rows) = jax.jit(jax.value_and_grad(lambda x: tiled(x, rank=32)[0, 1]))(TALL)
     fp = ukpjax.fingerprint(LONG, rank=16, size=32, mesh=mesh)
     learned = ukpjax.learn_kernel(
         kernels.Gaussian([1.0, 1.0]),
@@ -61,6 +64,9 @@ def results(mesh):
         "pairwise by reps": by_reps,
         "pairwise by lengthscale": by_lengthscale,
         "pairwise with others": ukpjax.pairwise(REPS, [REPS[0, :, :2]], lam=0.1, mesh=mesh),
+        "tol": tiled(TALL),
+        "tol under jit": first,
+        "tol by rows": by_rows,
         "fingerprint": fp._blocks,
         "fingerprint residual": fp._missed,
         "training loss": learned.history,

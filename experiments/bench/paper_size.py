@@ -23,6 +23,15 @@ class Config:
     memory_limit: Positive = 6e9
 
 
+def published_seconds(reps: list[np.ndarray], lam: float, first_pair: float) -> float:
+    """The published algorithm's time, from three models and a pair, on which ours must agree."""
+    lams, spectra = np.float32([lam]), []
+    model = timing.measure(lambda: spectra.append(decompose(reps[len(spectra)])), repeats=2).warm
+    pair = timing.measure(lambda: compare_spectra(spectra[0], spectra[1], lams), repeats=3).warm
+    np.testing.assert_allclose(first_pair, compare_spectra(*spectra[:2], lams), rtol=1e-2)
+    return len(reps) * model + math.comb(len(reps), 2) * pair
+
+
 def run(config: Config, out: Output) -> dict[str, Any]:
     reps = random_layers(config.models, config.rows, config.width, config.seed)
     kept: list[Any] = []
@@ -33,15 +42,11 @@ def run(config: Config, out: Output) -> dict[str, Any]:
             ),
             repeats=0,
         ).first
-    lam, spectra = np.float32([config.lam]), []
-    model = timing.measure(lambda: spectra.append(decompose(reps[len(spectra)])), repeats=2).warm
-    pair = timing.measure(lambda: compare_spectra(spectra[0], spectra[1], lam), repeats=3).warm
-    np.testing.assert_allclose(kept[0][0, 1], compare_spectra(*spectra[:2], lam), rtol=1e-2)
-    baseline = config.models * model + math.comb(config.models, 2) * pair
+    baseline = published_seconds(reps, config.lam, kept[0][0, 1])
     print(
         f"All pairs of {config.models} × {config.rows} × {config.width}\n"
-        f"  published, extrapolated from {model:.2f} s a model and {pair:.2f} s a pair: "
-        f"{baseline:.0f} s\n  pairwise, compilation included: {ours:.1f} s, "
+        f"  published, extrapolated: {baseline:.0f} s\n"
+        f"  pairwise, compilation included: {ours:.1f} s, "
         f"{baseline / ours:.1f}x, process peak {peak.total / 1e9:.2f} GB"
     )
     return {

@@ -33,6 +33,8 @@ _ROUTES: dict[str, tuple[dict[str, Any], float]] = {
     "eigh": ({"method": "eigh"}, _EXACT),
     "covariance": ({"method": "covariance"}, _EXACT),
     "rank=512": ({"rank": 512}, 0.05),
+    "tol=0.01": ({"tol": 1e-2}, 1e-2),
+    "tol=0.01, rank=256": ({"tol": 1e-2, "rank": 256}, 0.05),  # A slope is less close than a value.
 }
 _DENSE = ("auto", "cholesky", "eigh")
 
@@ -118,7 +120,7 @@ def _distance_gradient(a: jax.Array, b: jax.Array, **options: Any) -> Any:
     return jax.value_and_grad(partial(ukpjax.squared_distance, **options))(a, b)
 
 
-def gradient(rows: int) -> Job:
+def gradient(rows: int, routes: tuple[str, ...] = (*_DENSE, "rank=512")) -> Job:
     a, b = _layers(2, rows)
     directions = np.random.default_rng(0).normal(size=(4, *a.shape))
     on_device = jnp.asarray(a), jnp.asarray(b)
@@ -134,7 +136,7 @@ def gradient(rows: int) -> Job:
 
     return Job(
         f"{rows} × {_WIDTH}",
-        _routes(_distance_gradient, (*_DENSE, "rank=512"), *on_device),
+        _routes(_distance_gradient, routes, *on_device),
         ("autodiff through eigh", partial(plain, *on_device)),
         oracle,
         lambda result: (result[0], np.tensordot(directions, np.asarray(result[1]))),
@@ -203,13 +205,16 @@ def predict(rows: int) -> Job:
     data = (*_table(rows), _table(4 * rows, seed=1)[0])
     x, y, queries = map(jnp.asarray, data)
 
-    def solve_and_predict() -> Any:
-        ridge = ukpjax.kernel_ridge(kernels.Gaussian(), x, y, nugget=_NUGGET)
+    def solve_and_predict(**options: Any) -> Any:
+        ridge = ukpjax.kernel_ridge(kernels.Gaussian(), x, y, nugget=_NUGGET, **options)
         return ridge.predict(queries, return_std=True)
 
     return Job(
         f"{rows} × 4, {len(queries)} queries",
-        {"defaults": Route(solve_and_predict)},
+        {
+            "defaults": Route(solve_and_predict),
+            "tol=1e-4": Route(partial(solve_and_predict, tol=1e-4), 0.1),
+        },
         ("Cholesky", partial(baselines.ridge, x, y, queries, _NUGGET)),
         partial(oracles.ridge, *data, _NUGGET),
     )
@@ -228,7 +233,11 @@ def fit(rows: int) -> Job:
 
     return Job(
         f"{rows} × 4",
-        {"defaults": Route(ours, 0.1), "rank=512": Route(partial(ours, rank=512), 0.1)},
+        {
+            "defaults": Route(ours, 0.1),
+            "rank=512": Route(partial(ours, rank=512), 0.1),
+            "iterative": Route(partial(ours, memory_limit=max(12 * rows**2, 2000 * rows)), 0.1),
+        },
         ("Gaussian process, SciPy", process),
         process,
     )
@@ -270,6 +279,8 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "gradient": gradient,
     "pairwise": partial(pairwise, routes=(*_DENSE, "rank=512"), count=8),
     "pairwise-grid": partial(pairwise, routes=_DENSE, count=4, lam=_GRID),
+    "tolerance": lambda rows: pairwise(2 * rows, ("tol=0.01", "auto"), count=3),
+    "tolerance-gradient": lambda rows: gradient(2 * rows, ("tol=0.01, rank=256", "auto")),
     "fingerprint": fingerprint,
     "flow-step": flow_step,
     "predict": predict,
