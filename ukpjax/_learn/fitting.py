@@ -90,9 +90,8 @@ def fit(
         optimizer: An optax optimiser in place of Adam. It sees the parameters as flat vectors, and
             starts afresh for the path and for each refit, where its updates are also scaled by a
             cosine from 2 to 0. Build it once: each new optimiser object is compiled anew.
-        steps: Steps in the warm-up and in each refit. Each penalty gets a quarter as many, and
-            the winner's last refit twice as many.
-        batch_size: Rows in a batch.
+        steps: Steps in the warm-up and in each refit. Each penalty gets a quarter as many.
+        batch_size: Rows in a batch. The winner's last refit draws on four times as many.
         rank: Score and solve with this many Nyström landmarks, in time and memory linear in n.
             By default both are exact.
         memory_limit: Bytes that an exact fit may need; by default, the device's memory. Past it,
@@ -161,7 +160,7 @@ def fit(
     _check_solved(np.isfinite(winner.code_length))
 
     if n > batch_size:
-        (trial,) = trainer.refit([trial], 2 * steps, close=True)
+        trial = trainer.polished(trial, steps)
     chosen, nugget = trial.settled()
     if iterative is None:
         ridge, left_out, sound = solved(solver, chosen, score.x, score.y, np.asarray(nugget))

@@ -65,8 +65,7 @@ class Trainer:
     def refit(self, trials: Sequence[Trial], steps: int, *, close: bool = False) -> list[Trial]:
         """Tune each trial's surviving terms and nugget, with a falling learning rate.
 
-        With `close`, three batches in four are of near neighbours. A random batch holds few of
-        those, and so mistakes fine structure for noise.
+        With `close`, three batches in four are of near neighbours.
         """
         groups = list(in_slots(trials))
         reached = jax.device_get(
@@ -77,6 +76,20 @@ class Trainer:
             for slots, params in zip(groups, reached, strict=True)
             for i in np.flatnonzero(slots.filled)
         ]
+
+    def polished(self, trial: Trial, steps: int) -> Trial:
+        """The last refit. Small batches hold few neighbours, and mistake fine structure for noise.
+
+        Larger batches need a program of their own, which would take much of a small table's time.
+        Batches of neighbours do not, but fall short on the noise-free data that float64 is for.
+        """
+        if self.rows <= _POOL * self.batch_size and self.x.dtype == np.float32:
+            return self.refit([trial], 2 * steps, close=True)[0]
+        size, losses = _POOL * self.batch_size, (self.losses[1], self.losses[1])
+        larger = dataclasses.replace(self, batch_size=size, losses=losses)
+        (slots,) = in_slots([trial], 1)
+        reached = jax.device_get(larger._start(slots, True, [(0.0, -(-2 * steps // 3))]))
+        return eqx.combine(unstacked(reached, 0, 0), slots.fixed)
 
     def _start(
         self,
