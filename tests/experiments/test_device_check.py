@@ -29,15 +29,21 @@ def run_module(name, *arguments, root, before):
 
 
 def test_the_check_passes_with_the_runtime_dependencies_alone(pytestconfig):
+    names = ["distance-near", "flow-step", "predict"]
     extras = ["sklearn", "matplotlib", "psutil", "pandas", "torch", "statsmodels"]
     done = run_module(
         "experiments.devices.check",
-        *["distance-near", "flow-step", "predict", "--rows=64"],
+        *names,
+        "--rows=64",
         root=pytestconfig.rootpath,
         before=f"sys.modules.update(dict.fromkeys({extras}))",
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert sorted(verdicts(done.stdout).values()) == ["baseline"] * 3 + ["ok"] * 5
+    expected = {}
+    for name in names:
+        job = JOBS[name](64)
+        expected |= {(name, job.baseline[0]): "baseline"} | {(name, r): "ok" for r in job.routes}
+    assert verdicts(done.stdout) == expected
     assert f"jax {jax.__version__}" in done.stdout and jax.devices()[0].device_kind in done.stdout
 
 
