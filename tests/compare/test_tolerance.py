@@ -119,7 +119,7 @@ def test_gradients(jitted, ranks):
         slope = oracles.slope(
             lambda v, i=i: truth(*point[:i], v, *point[i + 1 :]), point[i], direction
         )
-        scale = np.linalg.norm(gradient[i])
+        scale = float(np.linalg.norm(gradient[i]))
         assert np.sum(gradient[i] * direction) == pytest.approx(slope, rel=5e-3, abs=5e-3 * scale)
 
 

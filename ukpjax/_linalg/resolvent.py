@@ -136,22 +136,39 @@ def _looped(s: Square, lam: Array) -> Square:
 def _inverse_factor(a: Square) -> Square:
     """`L⁻ᵀ` for `a = L Lᵀ ⪰ I`, grown by a narrow band of columns at a time."""
     n = len(a)
-    steps = -(-n // (_UNTHREADED_BYTES // a.dtype.itemsize // 2))
+    steps = -(-n // ((_UNTHREADED_BYTES // a.dtype.itemsize + 1) // 2))
     width = -(-n // steps)
     size = steps * width
     a = add_diagonal(jnp.pad(a, (0, size - n)), jnp.arange(size) >= n)
-    identity = jnp.eye(width, dtype=a.dtype)
+
+    def columns(upper: Array, rows: Array, own: Square) -> tuple[Array, Square]:
+        known = matmul(rows, upper)
+        corner = _small_inverse_factor(own - matmul(known, known.T))
+        return -matmul(matmul(upper, known.T), corner), corner
+
+    if steps == 2:  # Written out, its products skip the zeros that the loop multiplies.
+        first = _small_inverse_factor(a[:width, :width])
+        above, corner = columns(first, a[width:, :width], a[width:, width:])
+        return jnp.block([[first, above], [jnp.zeros_like(first), corner]])[:n, :n]
 
     def grow(step: Array, upper: Square) -> Square:
         start = step * width
         rows = lax.dynamic_slice_in_dim(a, start, width)
-        known = matmul(rows, upper)
-        rest = lax.dynamic_slice_in_dim(rows, start, width, axis=1) - matmul(known, known.T)
-        # The factor of [[C, I], [I, cI]] holds C's inverse factor, and needs no triangular solve.
-        bordered = jnp.block([[rest, identity], [identity, 1e6 * identity]])
-        corner = potrf(bordered)[width:, :width]
-        above = -matmul(matmul(upper, known.T), corner)
+        above, corner = columns(upper, rows, lax.dynamic_slice_in_dim(rows, start, width, axis=1))
         band = lax.dynamic_update_slice_in_dim(above, corner, start, axis=0)
         return lax.dynamic_update_slice_in_dim(upper, band, start, axis=1)
 
     return lax.fori_loop(np.uint32(0), np.uint32(steps), grow, jnp.zeros_like(a))[:n, :n]
+
+
+def _small_inverse_factor(a: Square) -> Square:
+    """The factor of [[A, I], [I, cI]] holds `L⁻ᵀ`, which so needs no triangular solve.
+
+    Its last row is one number, and leaving that out lets a power of two fit on one thread.
+    """
+    n = len(a)
+    border = np.eye(n - 1, n, dtype=a.dtype)
+    lower = potrf(jnp.block([[a, border.T], [border, 1e6 * border[:, :-1]]]))
+    return jnp.vstack(
+        [lower[n:, :n], jnp.pad(1 / lower[n - 1 : n, n - 1 : n], ((0, 0), (n - 1, 0)))]
+    )
