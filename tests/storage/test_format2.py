@@ -19,6 +19,10 @@ CHANGED["model"] = (
     lambda: ukpjax.fit(pd.DataFrame(X, columns=["a", "b"]), Y, PAIR, key=jax.random.key(0)),
     lambda model: model.predict(pd.DataFrame(QUERIES[:, ::-1], columns=["b", "a"])),
 )
+CHANGED["reference"] = (
+    lambda: ukpjax.reference(X, lam=[0.1, 1.0], mask=np.arange(30) > 2, rank=12),
+    lambda frozen: ukpjax.distance(frozen, Y),
+)
 
 
 def path(name):

@@ -13,6 +13,7 @@ import optax
 import pytest
 
 import ukpjax
+from tests import oracles
 from ukpjax import kernels
 from ukpjax.sklearn import KernelFlowClassifier, KernelFlowRegressor
 
@@ -94,3 +95,11 @@ if __name__ == "__main__":
             expected = {"expected": [*whole.history.tolist(), *whole.kernel.theta.tolist()]}
             paused = ukpjax.learn_kernel(*data, pause=5, **RUN)
             ukpjax.save(path, paused, metadata=ukpjax.storage.read_metadata(path) | expected)
+
+
+def test_a_pickled_reference_and_fingerprint():
+    frozen, summary = pickle.loads((FOLDER / "reference-and-fingerprint.pickle").read_bytes())
+    x = np.sin(np.arange(60.0).reshape(30, 2) ** 2)
+    expected = oracles.distance(x[:8], x[8:16], 0.1)
+    assert ukpjax.distance(frozen, x[8:16]) == pytest.approx(expected, rel=1e-4)
+    assert ukpjax.distance(summary, ukpjax.fingerprint(x, size=16, rank=12, label="sample")) < 1e-3
