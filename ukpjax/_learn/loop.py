@@ -60,7 +60,8 @@ def shuffled_rows(seed: UInt32[Array, ""], n: ArrayLike, size: int) -> Int[Array
 
     def swap(i: Array, rows: Array) -> Array:
         salt = _mixed(origin + _GOLDEN * i.astype(np.uint32))
-        partners = lax.rem(lax.rem(salt, count) + count - rows, count)
+        pivot = lax.rem(salt, count)
+        partners = jnp.where(rows > pivot, pivot + count, pivot) - rows
         return jnp.where(_mixed(salt ^ jnp.maximum(rows, partners)) >> 31, partners, rows)
 
     return lax.fori_loop(0, _ROUNDS, swap, jnp.arange(size, dtype=np.uint32)).astype(np.int32)

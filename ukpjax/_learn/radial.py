@@ -1,5 +1,6 @@
 """Several radial terms as one loop: compiling costs by the operation, and these share most."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -71,24 +72,28 @@ def _partner(factor: Array) -> Array:
     return jnp.hstack([-2 * factor[:, :-2], factor[:, -1:], factor[:, -2:-1]])
 
 
-def _squared(factor: Array) -> Square:
-    index = jnp.arange(len(factor))
-    squared = jnp.maximum(matmul(factor, _partner(factor).T), 0)
-    return jnp.where(index[:, None] == index[None, :], 0, squared)
+def _squares(factors: Array) -> Callable[[Array], Square]:
+    """From a factor to its r². The diagonal's mask is made once: in the loop it would be slow."""
+    apart = 1 - jnp.eye(factors.shape[1], dtype=factors.dtype)
+    return lambda factor: apart * jnp.maximum(matmul(factor, _partner(factor).T), 0)
 
 
 @jax.custom_vjp
 def _from_factors(total: Square, weights: Array, factors: Array, profiles: Any) -> Square:
-    return _summed(total, weights, factors, profiles, _squared)
+    return _summed(total, weights, factors, profiles, _squares(factors))
 
 
 def _forward(total: Square, weights: Array, factors: Array, profiles: Any) -> tuple[Square, Any]:
-    return _summed(total, weights, factors, profiles, _squared), (weights, factors, profiles)
+    return _summed(total, weights, factors, profiles, _squares(factors)), (
+        weights,
+        factors,
+        profiles,
+    )
 
 
 def _backward(terms: Any, slope: Square) -> tuple[Any, ...]:
     weights, factors, profiles = terms
-    zeros = jax.tree.map(jnp.zeros_like, profiles)
+    zeros, squares = jax.tree.map(jnp.zeros_like, profiles), _squares(factors)
     symmetric = slope + slope.T  # A factor stands on both sides of its product.
 
     def pulled(which: Array, weight: Array, factor: Array) -> tuple[Any, ...]:
@@ -98,7 +103,7 @@ def _backward(terms: Any, slope: Square) -> tuple[Any, ...]:
             return (*zeros[:place], own, *zeros[place + 1 :]), *others
 
         branches = [partial(through, place) for place in range(len(profiles))]
-        by_profile, by_weight, by_squared = lax.switch(which, branches, _squared(factor))
+        by_profile, by_weight, by_squared = lax.switch(which, branches, squares(factor))
         return by_weight, matmul(by_squared, _partner(factor)), by_profile
 
     def idle(which: Array, weight: Array, factor: Array) -> tuple[Any, ...]:

@@ -173,14 +173,14 @@ def _run(
 
 def _batch(seed: Any, x: Array, n: Any, size: int, close: Any) -> Int[Array, " size"]:
     """Random rows; with `close`, those of a larger random pool that lie nearest to its first."""
-    pool = shuffled_rows(seed, n, _POOL * size)
 
     def nearest() -> Array:
+        pool = shuffled_rows(seed, n, _POOL * size)
         distances = jnp.square(x[pool] - x[pool[:1]]).sum(axis=1).astype(np.float32)
         distances = jnp.where(jnp.arange(len(pool)) < n, distances, jnp.inf)
         return pool[jnp.sort(lax.top_k(-distances, size)[1])]  # Back in random order.
 
-    return lax.cond(close, nearest, lambda: pool[:size])
+    return lax.cond(close, nearest, lambda: shuffled_rows(seed, n, size))
 
 
 def _one_of(
