@@ -65,6 +65,7 @@ def results(mesh):
         "pairwise by lengthscale": by_lengthscale,
         "pairwise with others": ukpjax.pairwise(REPS, [REPS[0, :, :2]], lam=0.1, mesh=mesh),
         "tol": tiled(TALL),
+        "explain": ukpjax.explain(*TALL, k=1, lam=0.1, tol=1e-2, mesh=mesh).gaps,
         "tol under jit": first,
         "tol by rows": by_rows,
         "fingerprint": fp._blocks,

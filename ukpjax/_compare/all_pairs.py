@@ -19,7 +19,7 @@ from ukpjax._compare.fingerprints import Fingerprint
 from ukpjax._compare.precision import Table, refined, report
 from ukpjax._compare.routes import Prepared, Route
 from ukpjax._compare.tolerance import Tolerance
-from ukpjax._door import enumerated, is_concrete
+from ukpjax._door import check_running, enumerated, is_concrete
 from ukpjax._linalg.batching import batch_map, each_pair
 from ukpjax._linalg.devices import by_platform
 from ukpjax.kernels import Kernel
@@ -133,7 +133,7 @@ def pairwise(
 
     split = None if right is None else m
     if tol is not None and order == 2:
-        blocks.check_running(memory_limit, mesh)
+        check_running(memory_limit, mesh)
         table = Tolerance(tol, exactly, rank, mesh=mesh, **running).table(whole, split)
     else:
         needed = blocks.least_memory(_measure(whole, order, False), len(whole.rows[0]), whole.dtype)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 
 from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.representations import row_weights
-from ukpjax._door import check_mesh, check_positive
+from ukpjax._door import check_running
 from ukpjax._linalg.batching import batch_map, spread, stacked
 from ukpjax._linalg.devices import check_memory, device_memory, device_of
 from ukpjax._linalg.programs import compiled
@@ -96,12 +96,6 @@ def all_pairs(
                 tiles[i].append(jax.block_until_ready(tile))
             del e
     return _assemble(tiles, [notes[start] for start in sorted(notes)])
-
-
-def check_running(memory_limit: Any, mesh: Any) -> None:
-    check_mesh(mesh)
-    if memory_limit is not None:
-        check_positive(memory_limit, "memory_limit")
 
 
 def least_memory(measure: Measure, n: int, dtype: Any) -> int:

@@ -1,6 +1,7 @@
 """Representations of the same inputs made ready for comparison. Any may be factored already."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -93,10 +94,10 @@ class Comparison(NamedTuple):
         n = len(self.rows[0])
         return _MATRICES * n * self.route.solver.columns(n) * self.dtype.itemsize
 
-    def checked_size(self) -> "Comparison":
+    def checked_size(self, limit: float | None = None) -> "Comparison":
         """Itself, unless it cannot fit in memory."""
         what = f"Comparing {len(self.rows[0]):,} rows"
-        check_memory(self.memory, what, settings.SCALABLE, device_of(self.rows))
+        check_memory(self.memory, what, settings.SCALABLE, device_of(self.rows), limit)
         return self
 
     def weights(self) -> Array:
@@ -120,6 +121,11 @@ class Comparison(NamedTuple):
 
     def over_grid(self, function: Callable[..., Any], weights: Array) -> tuple[Any, Health]:
         """`function(*smoothers)` at each λ, and their health, with shape (representations, L)."""
+        return self.route.solver.running(
+            partial(Comparison._over_grid, function=function), self, weights
+        )
+
+    def _over_grid(self, weights: Array, function: Callable[..., Any]) -> tuple[Any, Health]:
         route = self.route
         fresh = [x for x, known in zip(self.rows, self.known, strict=True) if not known]
         shared = side_by_side(route.decompose, [route.prepare(x, weights) for x in fresh])

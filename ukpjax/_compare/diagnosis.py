@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike
 
 from ukpjax._compare import resolution
@@ -80,6 +81,8 @@ def diagnose(
     filter: str | None = None,
     rank: int | None = None,
     tol: float | None = None,
+    memory_limit: float | None = None,
+    mesh: Mesh | None = None,
 ) -> Diagnosis:
     """Measure the distance with its error bar, and say whether n, `lam` and the kernel resolve it.
 
@@ -102,7 +105,7 @@ def diagnose(
     n = both.kept
     if n < 4:
         raise ValueError(f"`diagnose` compares halves of the rows, and has {n}. Pass at least 4.")
-    both = within(both, tol, rank)
+    both = within(both, tol, rank, memory_limit, mesh)
     table = refined(
         _measure(both), both, lambda part, *_: _measure(part), both.memory, tol=tol or 1
     )

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import fingerprints, norms, settings
@@ -13,7 +14,7 @@ from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.fingerprints import Fingerprint
 from ukpjax._compare.precision import Table, refined, report
 from ukpjax._compare.tolerance import Tolerance
-from ukpjax._door import AnyArray, Named
+from ukpjax._door import AnyArray, Named, check_running
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._profiles import safe_sqrt
@@ -37,6 +38,8 @@ def distance(
     integrate: bool = False,
     rank: int | None = None,
     tol: float | None = None,
+    memory_limit: float | None = None,
+    mesh: Mesh | None = None,
 ) -> Float[Array, "..."]:
     """The UKP distance `‖H_a − H_b‖`, where `H = K (K + nλI)⁻¹` maps labels to predictions.
 
@@ -68,6 +71,8 @@ def distance(
         tol: a relative error that the result may have. It then takes time n² and no n × n array,
             unless the exact route is cheaper. With `tol`, `rank` is only the first rank to try.
             Under `jit` it is needed and is the only one, and a result that misses `tol` is NaN.
+        memory_limit: bytes to work in, beyond the inputs. Work that cannot fit is refused.
+        mesh: with `tol`, devices to divide the tiles among.
 
     Returns:
         A scalar, or shape (L,) for `lam` of shape (L,). The slope at distance 0 is 0.
@@ -75,6 +80,7 @@ def distance(
     return _distance(
         a, b, True, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         norm=norm, filter=filter, integrate=integrate, rank=rank, tol=tol,
+        memory_limit=memory_limit, mesh=mesh,
     )  # fmt: skip
 
 
@@ -92,31 +98,43 @@ def squared_distance(
     integrate: bool = False,
     rank: int | None = None,
     tol: float | None = None,
+    memory_limit: float | None = None,
+    mesh: Mesh | None = None,
 ) -> Float[Array, "..."]:
     """The square of `distance`, with the same arguments. Smooth at zero: use it as a penalty."""
     return _distance(
         a, b, False, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         norm=norm, filter=filter, integrate=integrate, rank=rank, tol=tol,
+        memory_limit=memory_limit, mesh=mesh,
     )  # fmt: skip
 
 
 def _distance(a: Any, b: Any, root: bool, *, norm: Any, integrate: bool, **options: Any) -> Array:
-    order = norms.schatten_order(norm)
+    order, limit, mesh = (
+        norms.schatten_order(norm),
+        options.pop("memory_limit"),
+        options.pop("mesh"),
+    )
+    check_running(limit, mesh)
     if isinstance(a, Fingerprint) or isinstance(b, Fingerprint):
         return between_fingerprints({"a": a}, {"b": b}, order, integrate, options, root)[..., 0, 0]
     both = comparison({"a": a, "b": b}, order=order, integrate=integrate, **options)
     if options["tol"] is None or order != 2:
-        table = of_pair(
-            partial(_squares, order=order), both.checked_size().padded(), options["tol"]
-        )
+        table = of_pair(partial(_squares, order=order), _sized(both, limit), options["tol"])
     else:
-        table = Tolerance(options["tol"], _exactly, options["rank"]).table(both, 1)
+        table = Tolerance(
+            options["tol"],
+            lambda part, *_, **__: _squares(_sized(part, limit), order=order),
+            options["rank"],
+            limit,
+            mesh=mesh,
+        ).table(both, 1)
         report(table, both, ["a", "b"])
     return finished(table, both.route.lam, both.grid, integrate, root=root, single=True)
 
 
-def _exactly(both: Comparison, m: int | None, mesh: Any) -> Table:
-    return _squares(both.checked_size().padded(), order=2.0)
+def _sized(both: Comparison, limit: float | None) -> Comparison:
+    return both.checked_size(limit) if limit else both.checked_size().padded()
 
 
 def of_pair(compute: Callable[[Comparison], Table], both: Comparison, tol: float | None) -> Table:

@@ -4,6 +4,7 @@ from functools import partial
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
@@ -45,6 +46,8 @@ def explain(
     filter: str | None = None,
     rank: int | None = None,
     tol: float | None = None,
+    memory_limit: float | None = None,
+    mesh: Mesh | None = None,
 ) -> Explanation:
     """Find the `k` tasks on which kernel ridge predictions from `a` and `b` differ most.
 
@@ -57,7 +60,9 @@ def explain(
         {"a": a, "b": b}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         filter=filter, rank=rank, tol=tol,
     )  # fmt: skip
-    return of_pair(partial(_explain, k=int(k)), within(both, tol, rank), tol).extra
+    return of_pair(
+        partial(_explain, k=int(k)), within(both, tol, rank, memory_limit, mesh), tol
+    ).extra
 
 
 @compiled

@@ -18,7 +18,7 @@ from ukpjax._compare.precision import Table, doubtful, patched, refined
 from ukpjax._compare.representations import row_weights
 from ukpjax._compare.resolution import Health
 from ukpjax._compare.tiled_pairs import in_halves, tiled_table
-from ukpjax._door import is_concrete
+from ukpjax._door import check_running, is_concrete
 from ukpjax._linalg.batching import batch_map, stacked
 from ukpjax._linalg.devices import device_memory, device_of
 from ukpjax._linalg.factorisations import eigh
@@ -192,22 +192,28 @@ class Tolerance:
         return in_halves(block, count, m)
 
 
-def within(both: Comparison, tol: float | None, rank: int | None) -> Comparison:
+def within(
+    both: Comparison, tol: float | None, rank: int | None, limit: float | None, mesh: Mesh | None
+) -> Comparison:
     """The pair on a route that gives their distance to within `tol`, for other questions of it."""
+    check_running(limit, mesh)
     if tol is None:
-        return both.checked_size()
+        return both.checked_size(limit)
 
     def skipped(part: Comparison, m: int | None, mesh: Any) -> Table:
         """The exact route is only chosen here, and need not be run."""
         zeros: Any = np.zeros(_sizes(part), part.dtype)
         return Table(zeros[None, :1], Health(*[zeros] * len(Health._fields)))
 
-    search = Tolerance(tol, skipped, rank)
+    search = Tolerance(tol, skipped, rank, limit, mesh=mesh)
     squares = search.table(constant(both), 1).squares
     if math.isinf(search.highest):
-        return both.checked_size()
+        return both.checked_size(limit)
     lam = both.route.lam if is_concrete(squares) else both.route.lam + 0 * squares[0, 0]  # Or NaN.
-    solver = Deflated(int(search.highest), Tiling.within(math.inf, device_of(both.rows)))
+    solver = Deflated(
+        int(search.highest),
+        Tiling.within((limit or math.inf) / 32, device_of(both.rows, mesh), mesh),
+    )
     return both._replace(route=dataclasses.replace(both.route, solver=solver, lam=lam))
 
 

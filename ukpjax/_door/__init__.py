@@ -13,6 +13,7 @@ from ukpjax._door.options import (
     check_mesh,
     check_not_negative,
     check_positive,
+    check_running,
 )
 from ukpjax._door.representations import Named, checked_rows, enumerated
 from ukpjax._door.schema import Schema, described
@@ -39,6 +40,7 @@ __all__ = [
     "check_not_negative",
     "check_positive",
     "check_present",
+    "check_running",
     "checked_rows",
     "described",
     "described_examples",

@@ -69,3 +69,10 @@ def check_mesh(mesh: Any) -> None:
             f"`mesh` is a {type(mesh).__name__}. Pass a `jax.sharding.Mesh`, such as "
             "`jax.make_mesh((jax.device_count(),), ('devices',))`."
         )
+
+
+def check_running(memory_limit: Any, mesh: Any) -> None:
+    """Refuse a bad limit or mesh."""
+    check_mesh(mesh)
+    if memory_limit is not None:
+        check_positive(memory_limit, "memory_limit")

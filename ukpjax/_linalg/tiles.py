@@ -67,7 +67,9 @@ class Tiling(eqx.Module):
         work = np.pad(firsts, ((0, spare), (0, 0))), np.pad(shares, (0, spare))
         if self.mesh is not None:
             mine = lax.axis_index(self.mesh.axis_names)
-            work = jax.tree.map(lambda a: jnp.reshape(a, (devices, -1, *a.shape[1:]))[mine], work)
+            work = jax.tree.map(
+                lambda a: jnp.asarray(a.reshape(devices, -1, *a.shape[1:]))[mine], work
+            )
 
         def band(first: Array) -> Band:
             start = jnp.minimum(first, n - size)

@@ -10,6 +10,7 @@ So any tile of H costs two products, and one decomposition serves every λ.
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -157,6 +158,9 @@ class Deflated(Solver):
 
     def columns(self, n: int) -> int:
         return min(self.rank, n)
+
+    def running(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return self.tiling.replicated(function, *arguments)
 
     def read(self, gram: Gram) -> Sketch:
         landmarks = Nystrom(self.rank).support(gram)

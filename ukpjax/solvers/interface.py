@@ -11,6 +11,7 @@ A failure is NaN in every answer. A subclass with a `name` can be asked for as `
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
@@ -120,6 +121,10 @@ class Solver(eqx.Module):
     def columns(self, n: int) -> int:
         """The width of the matrices that it holds."""
         return n
+
+    def running(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """`function(*arguments)`, on the devices that this solver shares its work among."""
+        return function(*arguments)
 
     def support(self, gram: Gram) -> Float[Array, "m d"]:
         """The rows that predictions are made from."""
