@@ -47,6 +47,8 @@ def read(tmp_path):
         CLEAN.replace("1200", "１２００"),
         '"a" "b" "c"\n"0.5" "1,200.25" "-3"\n"1.5" "7" "4"\n"2.25" "8.5" "4"',
         'a,b,c\n"0,5","1200,25",-3\n"1,5",7,4\n"2,25","8,5",4',
+        GERMAN.replace(";", " "),
+        GERMAN.replace(";", "   "),
         CLEAN.replace(",", ";"),
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", " | "),
@@ -95,6 +97,24 @@ def test_what_is_left_out_is_noted(read, text, note):
 )
 def test_without_a_header_the_first_row_is_data(read, text):
     assert read(text)[1] == VALUES
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        ("a b\n1,5 2,5\n", [1.5, 2.5]),
+        ("Title\na b c\n1,5 -2,5 3\n", [1.5, -2.5, 3]),
+        ("Results, final\na b c\n1,5 2,5 3,5\n", [1.5, 2.5, 3.5]),
+        ("Title\n a \n 1.5 \n", [1.5]),
+        ("1,5 2,5 3,5\n", [1.5, 2.5, 3.5]),
+        ("who a b\nann 1,5 2,5\n", [1.5, 2.5]),
+        ("a,b\n1 200,3 400\n", [1200, 3400]),
+        ("a,tokens\n1,2 3 4 5\n", [1]),
+        ("2024-01-01 12:00,1,5\n", [1, 5]),
+    ],
+)
+def test_one_row_shows_whether_commas_or_spaces_cut_it(read, text, values):
+    assert read(text)[1] == [values]
 
 
 def test_a_gap_in_a_single_column_is_noted(read):

@@ -36,7 +36,7 @@ def number(cell: str, mark: str | None) -> float:
 
 def find_delimiter(file: IO[str]) -> str:
     """The delimiter that yields the most numbers; on a tie the rarer, as 1,5;2,5 needs."""
-    top = filter(str.strip, (file.readline(2**16).strip(" \n") for _ in range(300)))
+    top = filter(str.strip, (file.readline(2**16).lstrip(" ") for _ in range(300)))
     lines = [re.sub('"[^"]*"', "0", line) for line in top][-20:]
 
     def score(delimiter: str) -> int:
@@ -44,7 +44,14 @@ def find_delimiter(file: IO[str]) -> str:
         found = sum(kind(cell.strip()) == "number" for row in rows for cell in row)
         return found + len(rows) if 2 * len(rows) >= len(lines) else 0
 
-    return next(filter(score, [max("\t;|,", key=score), " "]), ",")
+    def words(delimiter: str) -> int:
+        return sum(kind(cell.strip()) == "text" for cell in lines[-1].split(delimiter))
+
+    best = next(filter(score, [max("\t;|,", key=score), " "]), ",")
+    # The commas of 1,5 2,5 yield as many numbers as its spaces, but leave "5 2" as well.
+    spaced = best == "," and score(" ") >= score(",") > 0 and words(" ") < words(",")
+    spaced = spaced and ", " not in lines[-1] and all(" " in line for line in lines if "," in line)
+    return " " if spaced else best
 
 
 def find_decimal(rows: list[Row], delimiter: str | None) -> str | None:
