@@ -11,6 +11,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import ukpjax
+from tests import oracles
 from ukpjax import kernels
 
 A, B, C = np.random.default_rng(0).normal(size=(3, 96, 3))
@@ -63,6 +64,16 @@ def test_options_reach_the_api_and_the_table(ukp):
     assert printed.splitlines()[1].split() == ["1", "a", "0", f"{expected[0, 1]:.4g}"]
 
 
+def test_a_tolerance_reaches_the_api_and_the_settings(ukp, monkeypatch):
+    exact, asked, pairwise = json.loads(ukp("compare a.npy b.npy --json").out), {}, ukpjax.pairwise
+    monkeypatch.setattr(ukpjax, "pairwise", lambda x, **k: asked.update(k) or pairwise(x, **k))
+    found = json.loads(ukp("compare a.npy b.npy --tol 0.01 --json").out)
+    assert asked["tol"] == 0.01
+    assert list(exact["settings"]) == ["kernel", "lam", "normalize", "rank", "rows"]
+    assert (found.keys(), found["settings"]) == (exact.keys(), exact["settings"] | {"tol": 0.01})
+    assert found["distances"][0][1] == pytest.approx(oracles.distance(A, B), rel=0.01)
+
+
 @pytest.mark.parametrize("drawing", ["heatmap", "dendrogram", "map"])
 def test_names_stay_text_in_what_is_written(ukp, drawing):
     os.rename("a.npy", "=1+1.npy")
@@ -93,6 +104,7 @@ def test_fingerprints_are_those_of_the_api(ukp):
         ("other.safetensors", "1 is other.safetensors"),
         ("both.c.fingerprint --lam 0.5", "lam"),
         ("both.c.fingerprint --rank 8", "rank"),
+        ("both.c.fingerprint --tol 0.01", "no --tol"),
         ("b.npy", "only with each other"),
         ("cut.fingerprint", "cut.fingerprint"),
     ]:
@@ -143,7 +155,7 @@ def test_an_input_is_never_overwritten(ukp, command, link):
 
 
 @pytest.mark.parametrize(
-    "option", ["--lam 0", "--lam nan", "--rank 0", "--encoding x", "--delimiter ab"]
+    "option", ["--lam 0", "--lam nan", "--rank 0", "--tol 1", "--encoding x", "--delimiter ab"]
 )
 def test_bad_options_are_usage_errors(ukp, option):
     assert option.split()[0] in ukp(f"compare a.npy b.npy {option}", status=2).err

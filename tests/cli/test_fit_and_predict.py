@@ -110,6 +110,18 @@ def test_without_a_header_columns_keep_their_places(ukp, model):
     assert "4 columns and no header" in ukp("predict plain.model wide.csv", status=1).err
 
 
+@pytest.mark.parametrize("spelling", ["{!s}", "{:.9g}", "{:.18e}"])
+def test_a_column_that_varies_by_one_float32_rounding_is_constant(ukp, spelling):
+    level = np.float32(0.1)
+    flicker = np.where(np.arange(50) % 9, level, np.nextafter(level, np.float32(1)))
+    write("t.csv", "u d y", X[:, 0], map(spelling.format, flicker), np.sin(X[:, 0]))
+    notes = ukp("fit t.csv --target y --steps 20").err
+    write("new.csv", "u d", X[:, 0], [0.101] * 50)
+    found = numbers(ukp("predict t.model new.csv").out)
+    np.testing.assert_allclose(found[:, 0], np.sin(X[:, 0]), atol=0.05)
+    assert "took column 'd' for constant" in notes
+
+
 def test_several_targets_get_columns_of_their_own(ukp):
     write("two.csv", "u v y z", *X[TRAIN].T, Y[TRAIN], -X[TRAIN, 1])
     assert "0 held out" in ukp("fit two.csv --target z,y --holdout 0 --steps 20").out

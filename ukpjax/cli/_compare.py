@@ -40,10 +40,9 @@ def register(commands: Any) -> None:
     add("--figure", type=Path, metavar="IMAGE", help="also draw it: .png, .pdf or .svg")
     add("--draw", choices=_DRAWINGS, default="heatmap", help="which figure (default: heatmap)")
     _options.add_progress(parser)
-    group = _options.add_probe(parser)
-    group.add_argument(
-        "--rank", type=_options.count, help="approximate with this many landmarks (default: exact)"
-    )
+    add = _options.add_probe(parser).add_argument
+    add("--rank", type=_options.count, help="approximate with this many landmarks (default: exact)")
+    add("--tol", type=_options.tolerance, help="for many rows: a relative error, such as 1e-3")
     _options.add_table(parser)
     parser.set_defaults(run=run)
 
@@ -69,9 +68,9 @@ def run(args: argparse.Namespace) -> None:
 def _between_arrays(args: argparse.Namespace) -> dict[str, Any]:
     defaults = {"kernel": kernels.Gaussian(1.0), "lam": 1e-2, "normalize": True}
     settings: dict[str, Any] = defaults | _options.probe_settings(args) | {"rank": args.rank}
-    stems = _short_names(args.files)
+    settings |= _options.given(args, "tol")
     names, found = [], []
-    for path, stem in zip(args.files, stems, strict=True):
+    for path, stem in zip(args.files, _short_names(args.files), strict=True):
         for array in _files.stored_in(path, args):
             names.append(stem if array.key is None else f"{stem}:{array.key}")
             found.append(array)
@@ -110,6 +109,8 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
             f"{saved[0]} was saved by ukpjax but {others[0]} holds arrays. Fingerprints compare "
             "only with each other: run `ukpjax fingerprint` on it, with the same options."
         )
+    if args.tol:
+        raise ValueError("fingerprints take no --tol: their error was set when they were made.")
     prints = [storage.load(path) for path in saved]
     for path, found in zip(saved, prints, strict=True):
         if not isinstance(found, Fingerprint):
@@ -118,9 +119,8 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
             raise ValueError(f"{path} holds a grid of λ. Compare it with `ukpjax.pairwise`.")
     names = _short_names(saved)
     _check_count(names)
-    given = _options.probe_settings(args) | ({"rank": args.rank} if args.rank else {})
     try:
-        distances = ukpjax.pairwise(prints, **given)
+        distances = ukpjax.pairwise(prints, **_options.probe_settings(args), rank=args.rank)
     except ValueError as error:
         order = ", ".join(f"{i} is {path}" for i, path in enumerate(saved))
         raise ValueError(f"{error} ({order}.)") from error

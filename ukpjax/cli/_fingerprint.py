@@ -48,8 +48,7 @@ def run(args: argparse.Namespace) -> None:
     )
     _files.check_paths([args.file], [output])
 
-    sizes = {name: value for name in ("size", "rank") if (value := getattr(args, name))}
-    settings = _options.probe_settings(args) | sizes
+    settings = _options.probe_settings(args) | _options.given(args, "size", "rank")
     with _files.blamed(array):
         result = ukpjax.fingerprint(
             array.batches, **settings, key=args.seed, label=args.label, progress=args.progress

@@ -40,7 +40,7 @@ def register(commands: Any) -> None:
     add("--json", action="store_true", help="print the report as JSON")
     _options.add_progress(parser)
     add = parser.add_argument_group("training").add_argument
-    add("--holdout", type=fraction, default=0.2, help="share of rows to test on (default: 0.2)")
+    add("--holdout", type=_options.fraction, default=0.2, help="share to test on (default: 0.2)")
     add("--seed", type=_options.seed, default=0, help="of the split and the batches (default: 0)")
     add("--steps", type=_options.count, help="training steps, as in ukpjax.fit")
     add("--rank", type=_options.count, help="solve with this many landmarks, for many rows")
@@ -60,12 +60,16 @@ def run(args: argparse.Namespace) -> None:
     names = [table.names[column] for column in features]
     find_columns(table, names)  # `predict` will need each name to mean one column
     frame = table.read(features + targets)
+    for i, name in enumerate([] if args.features else names):
+        if _is_rounding(frame.iloc[:, i].to_numpy()):
+            table.note(f"took column {name!r} for constant: it varies only by float32's rounding.")
+            frame.iloc[:, i] = frame.iloc[0, i]
     x, y = frame.iloc[:, : len(features)], frame.iloc[:, len(features) :].to_numpy()
     y = y[:, 0] if len(targets) == 1 else y
 
     order = np.random.default_rng(args.seed).permutation(len(x))
     test, train = map(np.sort, np.split(order, [round(args.holdout * len(x))]))
-    options = {name: value for name in ("steps", "rank") if (value := getattr(args, name))}
+    options = _options.given(args, "steps", "rank")
     with in_float64(), _files.blamed(args.table):
         key = jax.random.key(args.seed)
         model = ukpjax.fit(x.iloc[train], y[train], key=key, progress=args.progress, **options)
@@ -94,10 +98,11 @@ def _check_numeric(table: Table, columns: list[int], reason: str) -> None:
             )
 
 
-def fraction(text: str) -> float:
-    if not 0 <= float(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 0 and below 1, not {text}")
-    return float(text)
+def _is_rounding(values: np.ndarray) -> bool:
+    """Whether these are neighbours in float32. Text does not say which type it was written from."""
+    if not 0 < np.ptp(values) <= 2**-22 * abs(values[0]) or not (values % 1).any():
+        return False
+    return len(np.unique(values)) == len(np.unique(values.astype(np.float32)))
 
 
 def _scores(model: Any, x: Any, y: np.ndarray) -> list[dict[str, float]]:

@@ -2,9 +2,10 @@
 
 import argparse
 import codecs
+import contextlib
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,9 +52,13 @@ def add_probe(parser: argparse.ArgumentParser) -> Any:
     return group
 
 
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these options that the user gave; the library has the defaults."""
+    return {name: value for name in names if (value := getattr(args, name)) is not None}
+
+
 def probe_settings(args: argparse.Namespace) -> dict[str, Any]:
-    """The keyword arguments that the user gave; the library has the defaults."""
-    settings = {"lam": args.lam, "normalize": args.normalize}
+    settings = given(args, "lam", "normalize")
     if args.kernel == "linear":
         if args.lengthscale:
             raise ValueError("the linear kernel has no lengthscale. Leave out --lengthscale.")
@@ -61,7 +66,7 @@ def probe_settings(args: argparse.Namespace) -> dict[str, Any]:
     elif args.kernel or args.lengthscale:
         family = getattr(kernels, (args.kernel or "gaussian").capitalize())
         settings["kernel"] = family(args.lengthscale or 1.0)
-    return {name: value for name, value in settings.items() if value is not None}
+    return settings
 
 
 def add_table(parser: argparse.ArgumentParser, *, features: bool = True) -> None:
@@ -108,22 +113,23 @@ def chosen_features(
     return columns
 
 
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"must be a positive number, not {text}")
-    return float(text)
+def bounded(kind: type, allowed: Callable[[Any], bool], rule: str) -> Callable[[str], Any]:
+    """The type of an option that takes only some numbers."""
+
+    def number(text: str) -> Any:
+        with contextlib.suppress(ValueError):
+            if allowed(value := kind(text)):
+                return value
+        raise argparse.ArgumentTypeError(f"must be {rule}, not {text}")
+
+    return number
 
 
-def count(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError(f"must be at least 1, not {text}")
-    return int(text)
-
-
-def seed(text: str) -> int:
-    if not 0 <= int(text) < 2**31:
-        raise argparse.ArgumentTypeError(f"must be from 0 to 2^31 - 1, not {text}")
-    return int(text)
+positive = bounded(float, lambda x: 0 < x < math.inf, "a positive number")
+fraction = bounded(float, lambda x: 0 <= x < 1, "at least 0 and below 1")
+tolerance = bounded(float, lambda x: 0 < x < 1, "above 0 and below 1")
+count = bounded(int, lambda n: n >= 1, "a whole number of at least 1")
+seed = bounded(int, lambda n: 0 <= n < 2**31, "a whole number from 0 to 2^31 - 1")
 
 
 def _delimiter(text: str) -> str:
