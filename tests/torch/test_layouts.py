@@ -203,6 +203,9 @@ def test_padding_that_only_the_model_knows_of():
     torch.testing.assert_close(activations(model, [IDS], layers="encoder.layers.1"), alone)
     with pytest.warns(UserWarning, match="masks padding.*`mask=`"):
         activations(model, [IDS], layers="encoder")
+    first = {"layers": "encoder", "pool": "first"}  # Padding on the right cannot reach it.
+    alone = activations(model, [row[row > 0][None] for row in IDS], **first)
+    torch.testing.assert_close(activations(model, [IDS], **first), alone)
 
 
 def test_packed_sequences():

@@ -1,7 +1,6 @@
 """Record the outputs of named layers over a data loader."""
 
 import contextlib
-import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from ukpjax._door import check_choice, warn
 from ukpjax._progress import progress_bar
 from ukpjax.torch._batches import Batch, Mask
 from ukpjax.torch._layouts import Layout, find_layouts, takes_time_first
-from ukpjax.torch._loaders import check_loader, stacks_inputs
+from ukpjax.torch._loaders import check_loader
 from ukpjax.torch._modules import evaluating, hooked, masks_seen, matching, tensors_in
 from ukpjax.torch._pooling import POOLS, Pool, batch_axis, pool_rows, unpacked
 
@@ -58,9 +57,11 @@ def activations(
     Returns:
         NumPy arrays by layer name: float64 from a float64 model, otherwise float32.
     """
-    recorder = _Recorder.build(model, loader, layers, pool, feature_axis, mask)
+    recorder = _Recorder(model, loader, layers, pool, feature_axis, mask)
     parts: dict[str, list[np.ndarray]] = {}
-    total = None if _is_unsized(loader) else operator.length_hint(loader) or None
+    # A DataLoader over an IterableDataset has `__len__`, but may raise from it.
+    unsized = isinstance(getattr(loader, "dataset", None), data.IterableDataset)
+    total = None if unsized else operator.length_hint(loader) or None
     with progress_bar(total, "activations", progress) as bar, evaluating(model):
         for rows in recorder.over(loader, contextlib.nullcontext):
             for name, block in rows.items():
@@ -87,7 +88,7 @@ def stream(
             "`loader` is an iterator, which ends after one pass, and a fingerprint takes several. "
             "Pass a DataLoader or a list."
         )
-    recorder = _Recorder.build(model, loader, layer, pool, feature_axis, mask)
+    recorder = _Recorder(model, loader, layer, pool, feature_axis, mask)
 
     def batches() -> Iterator[np.ndarray]:
         # The model is its own self again at every yield.
@@ -99,45 +100,34 @@ def stream(
     return batches
 
 
-@dataclasses.dataclass
 class _Recorder:
-    model: nn.Module
-    layers: dict[str, dict[str, nn.Module]]  # by pattern, then by name
-    pool: Pool
-    feature_axis: int | None
-    mask: Mask
-    time_first: bool = False
-    layouts: dict[str, Layout] | None = None
-
-    @classmethod
-    def build(
-        cls,
+    def __init__(
+        self,
         model: nn.Module,
         loader: Iterable[Any],
         layers: str | Iterable[str],
         pool: Pool,
         feature_axis: int | None,
         mask: Mask,
-    ) -> "_Recorder":
+    ) -> None:
         if not callable(pool):
             check_choice(pool, "pool", POOLS)
         check_loader(loader)
         patterns = [layers] if isinstance(layers, str) else list(layers)
         if not patterns:
             raise ValueError("`layers` is empty. Name at least one of `model.named_modules()`.")
-        return cls(model, {p: matching(model, p) for p in patterns}, pool, feature_axis, mask)
-
-    @property
-    def modules(self) -> dict[str, nn.Module]:
-        return {name: m for found in self.layers.values() for name, m in found.items()}
+        self.model, self.pool, self.feature_axis, self.mask = model, pool, feature_axis, mask
+        self.layers = {pattern: matching(model, pattern) for pattern in patterns}
+        self.modules = {name: m for found in self.layers.values() for name, m in found.items()}
+        self.time_first, self.layouts = False, dict[str, Layout]()
 
     def over(self, loader: Iterable[Any], mode: Callable[[nn.Module], Any]) -> Iterator[Rows]:
         """Each batch's rows by layer, recorded within the context `mode(model)`."""
         expected = None
         for index, batch in enumerate(loader):
             with mode(self.model), torch.no_grad():
-                if self.layouts is None:
-                    self.study(batch, stacks_inputs(loader))
+                if index == 0 and not self.layouts:
+                    self.study(batch, getattr(loader, "collate_fn", None) is data.default_collate)
                 rows = self.record(Batch.read(self.model, batch, self.mask, self.time_first))
             if _widths(rows) != (expected := expected or _widths(rows)):
                 raise ValueError(
@@ -149,7 +139,7 @@ class _Recorder:
             raise ValueError("`loader` gave no batches. If it is a used iterator, make a new one.")
 
     def study(self, first: Any, stacked: bool) -> None:
-        """Learn the layouts from the first batch."""
+        """Learn the layouts from the first batch, which the loader may have `stacked` by rows."""
         self.time_first = takes_time_first(self.model, Batch.read(self.model, first, self.mask))
         if self.time_first and stacked:
             raise ValueError(
@@ -166,7 +156,7 @@ class _Recorder:
         """The rows that each input gives when no padding comes before it and shifts positions."""
         if not any(batch.leads()):
             return self.run(batch)
-        by_token = all(layout.ndim > 2 for layout in (self.layouts or {}).values())
+        by_token = all(layout.ndim > 2 for layout in self.layouts.values())
         if by_token and "attention_mask" in batch.values and not callable(self.pool):
             return self.run(batch.padded_right())
         # A head or a `pool` of the user's may read either end, so the padding has to go.
@@ -192,7 +182,8 @@ class _Recorder:
         unaware = batch.keep is None and not callable(self.pool)
         with hooked(self.modules, take), masks_seen(self.model, unaware) as masks:
             batch.run(self.model)
-        if spoiled and any(mask.any() for mask in masks):
+        read = slice(1 if self.pool == "first" else None)
+        if spoiled and any(mask[..., read].any() for mask in masks):
             warn(
                 f"The model masks padding, but the batch does not say where it is, so layer "
                 f"{spoiled[0]!r} is pooled over it. Pass `mask=`, as in `lambda ids: ids != 0`.",
@@ -213,8 +204,8 @@ class _Recorder:
             output, keep = ragged
             features = -1 if features is None else features
         elif tensors := tensors_in(returned):
-            output, keep, layouts = tensors[0], batch.keep, self.layouts or {}
-            layout = layouts.get(name) or layouts.get(name.partition("#")[0])
+            output, keep = tensors[0], batch.keep
+            layout = self.layouts.get(name) or self.layouts.get(name.partition("#")[0])
             if layout is None or layout.ndim != output.ndim:
                 layout = Layout(output.ndim, None, None)
             axis = batch_axis(output, layout, batch.count)
@@ -244,8 +235,3 @@ class _Recorder:
 
 def _widths(rows: Rows) -> dict[str, int]:
     return {name: block.shape[1] for name, block in rows.items()}
-
-
-def _is_unsized(loader: Any) -> bool:
-    """A DataLoader over an IterableDataset has `__len__`, but may raise from it."""
-    return isinstance(getattr(loader, "dataset", None), data.IterableDataset)

@@ -41,12 +41,9 @@ class Batch:
             values = {k: v for k, v in batch.items() if k not in ("label", "labels")}
         turned = _sequences(values) if time_first else ()
         values = _transposed(values, turned)
-        inputs = _main(values)
-        keep = (
-            None
-            if mask is None
-            else _oriented(torch.as_tensor(mask(given)).bool(), inputs, time_first)
-        )
+        inputs, keep = _main(values), None
+        if mask is not None:
+            keep = _oriented(torch.as_tensor(mask(given)).bool(), inputs, time_first)
         if values.get(_KEEPS) is not None:
             real = torch.as_tensor(values[_KEEPS]).bool()
         elif values.get(_HIDES) is not None:
@@ -92,6 +89,11 @@ class Batch:
         taken.values.update({k: [v[row] for row in rows] for k, v in lists.items()})
         return taken
 
+    def tokens(self, *index: Any) -> "Batch":
+        """With `index` applied to each tensor that has an entry for each input and token."""
+        shape = self.inputs.shape[:2]
+        return self.mapped(lambda x: x[index] if x.shape[:2] == shape else x)
+
     def leads(self) -> list[int]:
         """How much padding comes before each input, unless the batch gives the positions."""
         if self.real is None or not self.resizable or "position_ids" in self.values:
@@ -104,18 +106,13 @@ class Batch:
         """With the padding that came before each input moved behind it."""
         n, length = self.inputs.shape[:2]
         order = (torch.arange(length) + torch.tensor(self.leads())[:, None]) % length
-        rows = torch.arange(n)[:, None]
-        return self.mapped(lambda x: x[rows, order] if x.shape[:2] == (n, length) else x)
+        return self.tokens(torch.arange(n)[:, None], order)
 
     def unpadded(self) -> list["Batch"]:
         """The inputs in order, in smaller batches with no padding before them."""
         leads = self.leads()
         runs = itertools.groupby(range(len(leads)), leads.__getitem__)
-        return [self.rows(list(rows))._from_token(lead) for lead, rows in runs]
-
-    def _from_token(self, first: int) -> "Batch":
-        shape = self.inputs.shape[:2]
-        return self.mapped(lambda x: x[:, first:] if x.shape[:2] == shape else x)
+        return [self.rows(list(rows)).tokens(slice(None), slice(lead, None)) for lead, rows in runs]
 
 
 def _data(values: dict[Any, Any]) -> dict[Any, Tensor]:

@@ -28,11 +28,6 @@ def check_loader(loader: Any) -> None:
         )
 
 
-def stacks_inputs(loader: Any) -> bool:
-    """Whether `loader` itself stacks the inputs along the first axis."""
-    return getattr(loader, "collate_fn", None) is data.default_collate
-
-
 def _shuffles(sampler: Any) -> bool:
     if sampler is None:
         return False
