@@ -16,7 +16,15 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
-from ukpjax._door import aligned, as_floats, check_finite, check_present, is_table
+from ukpjax._door import (
+    aligned,
+    as_floats,
+    as_spelled,
+    check_finite,
+    check_present,
+    is_table,
+    time_unit,
+)
 from ukpjax._learn.fitting import fit
 from ukpjax._learn.losses import Loss, marginal_likelihood, rho
 from ukpjax._learn.precision import in_float64
@@ -26,41 +34,27 @@ from ukpjax.kernels import Kernel
 __all__ = ["KernelFlowClassifier", "KernelFlowRegressor"]
 
 
+@dataclasses.dataclass(repr=False, eq=False)
 class _KernelFlow(BaseEstimator):
-    optimizer: Optimizer | None = None  # Estimators pickled by release 0.1 have none of their own.
+    """An estimator that was pickled before it had one of these attributes takes the default."""
 
-    def __init__(
-        self,
-        kernel: Kernel | None = None,
-        *,
-        standardize: bool = True,
-        l1: float | None = None,
-        search: Literal["path", "exact"] = "path",
-        criterion: Literal["mdl", "rho"] = "mdl",
-        loss: Loss = rho,
-        refit: Loss = marginal_likelihood,
-        optimizer: Optimizer | None = None,
-        steps: int = 75,
-        batch_size: int = 256,
-        rank: int | None = None,
-        memory_limit: int | None = None,
-        progress: bool = False,
-        random_state: int | np.random.RandomState | None = None,
-    ) -> None:
-        self.kernel = kernel
-        self.standardize = standardize
-        self.l1 = l1
-        self.search = search
-        self.criterion = criterion
-        self.loss = loss
-        self.refit = refit
-        self.optimizer = optimizer
-        self.steps = steps
-        self.batch_size = batch_size
-        self.rank = rank
-        self.memory_limit = memory_limit
-        self.progress = progress
-        self.random_state = random_state
+    kernel: Kernel | None = None
+    _: dataclasses.KW_ONLY
+    standardize: bool = True
+    l1: float | None = None
+    search: Literal["path", "exact"] = "path"
+    criterion: Literal["mdl", "rho"] = "mdl"
+    loss: Loss = rho
+    refit: Loss = marginal_likelihood
+    optimizer: Optimizer | None = None
+    steps: int = 75
+    batch_size: int = 256
+    rank: int | None = None
+    memory_limit: int | None = None
+    progress: bool = False
+    random_state: int | np.random.RandomState | None = None
+
+    _unit = None  # in which a frame of dates was counted; not a parameter
 
     def _examples(self, X: Any, y: Any, **checks: Any) -> tuple[Any, np.ndarray]:
         """`X` for the door, and `y` in its order, after the checks that scikit-learn asks for."""
@@ -68,11 +62,13 @@ class _KernelFlow(BaseEstimator):
         x = X if is_table(X) else _matrix(X, self)
         validate_data(self, x, y, skip_check_array=True)
         if is_regressor(self) and is_table(y):
-            y, given = as_floats(y, "y"), y
+            y, given = as_floats(as_spelled(y, "y"), "y"), y
             check_finite(y.reshape(len(y), -1), "y", source=given)
         check_present(y, "y")
         rows = np.zeros((len(x), 1))  # Only their number is checked.
-        return x, check_X_y(rows, y, ensure_min_samples=2, estimator=self, **checks)[1]
+        y = check_X_y(rows, y, ensure_min_samples=2, estimator=self, **checks)[1]
+        self._unit = time_unit(x)
+        return as_spelled(x, "X", self._unit), y
 
     def _fit(self, x: Any, y: np.ndarray) -> Self:
         options = self.get_params(deep=False)
@@ -92,7 +88,7 @@ class _KernelFlow(BaseEstimator):
                     f"{self.n_features_in_} features as input."
                 )
             return x
-        schema = self.model_.schema
+        schema, X = self.model_.schema, as_spelled(X, "X", self._unit or time_unit(X))
         if schema.names is None and hasattr(self, "feature_names_in_"):  # A pickle of version 0.1.
             return dataclasses.replace(schema, names=tuple(self.feature_names_in_)).rows(X, "X")
         return X
@@ -100,9 +96,10 @@ class _KernelFlow(BaseEstimator):
 
 def _matrix(X: Any, estimator: BaseEstimator) -> np.ndarray:
     """An array. What scikit-learn would misread, or refuse without naming the cell, is ours."""
-    ours = np.ma.is_masked(X) or hasattr(X, "detach") or getattr(X, "dtype", None) == np.dtype("O")
+    text = isinstance(X, list | tuple) or (isinstance(X, np.ndarray) and X.dtype.kind in "OSUT")
+    ours = text or np.ma.is_masked(X) or hasattr(X, "detach")
     floats = [np.float64, np.float32, np.float16]  # Their precision tells what is constant.
-    x = as_floats(X, "X") if ours or isinstance(X, list | tuple) else X
+    x = as_floats(as_spelled(X, "X"), "X") if ours else X
     x = check_array(x, dtype=floats, ensure_all_finite=False, estimator=estimator)
     check_finite(x, "X", source=X)
     return x

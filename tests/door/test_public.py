@@ -71,6 +71,44 @@ def test_targets_in_another_order_are_paired_by_label(learn, model):
     np.testing.assert_array_equal(learn(TABLE, Y.sort_values()).predict(NEW), model.predict(NEW))
 
 
+TEXT = {
+    "frame": lambda table: table.map(repr),
+    "objects": lambda table: table.assign(b=table["b"].map(repr).astype(object)),
+    "categories": lambda table: table.map(repr).astype("category"),
+    "polars": lambda table: pl.from_pandas(table.map(repr)),
+    "array": lambda table: table.to_numpy().astype(str),
+    "array of objects": lambda table: table.assign(b=table["b"].map(repr)).to_numpy(),
+    "lists": lambda table: table.assign(b=table["b"].map(repr)).to_numpy().tolist(),
+}
+
+
+@pytest.mark.parametrize("learner", ["regressor", "classifier"])
+def test_the_estimators_read_numbers_that_are_stored_as_text(learner):
+    expected = LEARNERS[learner](TABLE, Y).predict(NEW)
+    for text in TEXT.values():
+        model = LEARNERS[learner](text(TABLE), Y)
+        np.testing.assert_array_equal(model.predict(text(QUERIES)), expected)
+    with pytest.raises(
+        ValueError, match=r"NaN or infinity, first in row 7 \(index id7\), column 'b'"
+    ):
+        model.predict(with_cell("nan"))
+
+
+def test_the_regressor_reads_targets_that_are_stored_as_text():
+    expected, y = LEARNERS["regressor"](TABLE, Y).predict(NEW), Y.map(repr)
+    for text in (y, y.astype(object), y.to_numpy(object)):
+        np.testing.assert_array_equal(LEARNERS["regressor"](TABLE, text).predict(NEW), expected)
+
+
+def test_the_estimators_count_a_frame_of_dates_in_one_unit():
+    seconds = np.round(1e6 * X).astype(int) + 1_700_000_000
+    dates = pd.DataFrame(seconds.astype("M8[s]"), LABELS, list("abc"))
+    expected = LEARNERS["regressor"](seconds, Y).predict(seconds)
+    model = LEARNERS["regressor"](dates, Y)
+    for same in (dates, dates.astype("M8[ms]"), dates.iloc[:, ::-1].assign(note="text")):
+        np.testing.assert_array_equal(model.predict(same), expected)
+
+
 def with_cell(value):
     table = TABLE.astype({"b": object})
     table.iloc[7, 1] = value

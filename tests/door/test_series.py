@@ -53,6 +53,12 @@ def test_the_only_column_of_dates_is_the_index(library):
     np.testing.assert_array_equal(described_series(table, "series").stack[0], X)
 
 
+def test_repeated_dates_that_are_in_order_keep_it():
+    with pytest.warns(UserWarning, match="twice, in rows 0 and 1, which are taken as successive"):
+        series = described_series(dated(DAYS[np.arange(12) // 2]), "series")
+    np.testing.assert_array_equal(series.stack, [X])
+
+
 def test_other_indexes_leave_the_order_alone():
     for index in (range(12, 0, -1), list("lkjihgfedcba"), pd.MultiIndex.from_arrays(-X.T)):
         np.testing.assert_array_equal(described_series(dated(index), "series").stack[0], X)

@@ -1,6 +1,8 @@
 """Turn what users pass into float arrays, and refuse what cannot be."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from ukpjax._door.columns import Column
+from ukpjax._door.columns import TIMES, Column, counted
 from ukpjax._door.tables import Table, array_table, as_table
 
 AnyArray = jax.Array | np.ndarray
@@ -59,6 +61,32 @@ def as_floats(x: Any, name: str) -> AnyArray:
         return np.ascontiguousarray(_widened(x.matrix))  # Sums then round as an array's do.
     columns = [numbers_of(x.column(i, name), x, i, name) for i in range(x.width)]
     return side_by_side(columns).reshape(x.shape)
+
+
+def as_spelled(x: Any, name: str, unit: str | None = None) -> AnyArray | Table:
+    """`x` by scikit-learn's convention: a column of text that spells numbers holds those numbers.
+
+    With a `unit`, such as "us", dates and durations are counts of it.
+    """
+
+    def read(position: int) -> Column:
+        column = table.read(position)
+        if unit and column.kind in TIMES:
+            return Column(counted(column.values, unit))
+        with contextlib.suppress(TypeError, ValueError):
+            return Column(column.values.astype(float)) if column.kind == "text" else column
+        return column
+
+    table: Any = opened(x, name)
+    return table._replace(read=read) if isinstance(table, Table) else table
+
+
+def time_unit(x: Any) -> str | None:
+    """The unit of a frame that holds nothing but dates or durations."""
+    table = as_table(x)
+    if table and table.width and all(table.kind(i) in TIMES for i in range(table.width)):
+        return np.datetime_data(table.read(0).values.dtype)[0]
+    return None
 
 
 def numbers_of(column: Column, table: Table, position: int, name: str) -> np.ndarray:
@@ -133,20 +161,15 @@ def _unwrapped(x: Any, name: str) -> Any:
 
 def as_rows(x: Any, name: str, *, finite: bool = True) -> AnyArray:
     """`x` as a float matrix with one row per input; later axes are flattened."""
-    rows = flattened(as_floats(x, name), name)
+    values = as_floats(x, name)
+    if values.ndim == 0:
+        raise ValueError(f"`{name}` is a scalar. Pass an array with one row per input.")
+    if not (width := math.prod(values.shape[1:])):
+        raise ValueError(f"`{name}` has shape {values.shape}, with no columns. Pass at least one.")
+    rows = values.reshape(len(values), width)
     if finite:
         check_finite(rows, name, source=x)
     return rows
-
-
-def flattened(x: AnyArray, name: str) -> AnyArray:
-    """`x` as a matrix with at least one column."""
-    if x.ndim == 0:
-        raise ValueError(f"`{name}` is a scalar. Pass an array with one row per input.")
-    width = int(np.prod(x.shape[1:]))
-    if width == 0:
-        raise ValueError(f"`{name}` has shape {x.shape}, with no columns. Pass at least one.")
-    return x.reshape(x.shape[0], width)
 
 
 def check_finite(
@@ -156,7 +179,6 @@ def check_finite(
     *,
     source: Any = None,
     missing: bool = False,
-    remedy: str = "Drop or fill those rows.",
 ) -> None:
     """Refuse NaN and infinity in the rows of a concrete matrix that `mask` keeps.
 
@@ -181,7 +203,7 @@ def check_finite(
         what = "masked entries" if masked else "infinity" if missing else "NaN or infinity"
         raise ValueError(
             f"`{name}` holds {what}, first in {table.place(row, column)} "
-            f"({count} of {len(x)} rows). {remedy}"
+            f"({count} of {len(x)} rows). Drop or fill those rows."
         )
 
 

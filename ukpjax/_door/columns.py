@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+TIMES = ("date", "duration")
+
 
 class Column(NamedTuple):
     """Numbers, dates, durations or text, with NaN, NaT or None for a missing value.
@@ -30,10 +32,15 @@ class Column(NamedTuple):
     def missing(self) -> np.ndarray:
         return np.equal(self.values, np.array(None)) | (self.values != self.values)
 
+    def at(self, rows: Any) -> "Column":
+        """Some of the rows."""
+        wall = None if self.wall is None else self.wall[rows]
+        return self._replace(values=self.values[rows], wall=wall)
 
-def in_days(values: np.ndarray) -> np.ndarray:
-    """Dates as days since 1970, or durations in days, in float64."""
-    return (values - np.zeros((), values.dtype)) / np.timedelta64(1, "D")
+
+def counted(values: np.ndarray, unit: Any = "D") -> np.ndarray:
+    """Dates since 1970, or durations, as float64 counts of days or of another unit."""
+    return (values - np.zeros((), values.dtype)) / np.timedelta64(1, unit)
 
 
 def from_series(native: Any) -> Column:

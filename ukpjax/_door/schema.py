@@ -17,7 +17,7 @@ from ukpjax._door.arrays import (
     opened,
     side_by_side,
 )
-from ukpjax._door.columns import Column, in_days
+from ukpjax._door.columns import TIMES, Column, counted
 from ukpjax._door.notices import warn
 from ukpjax._door.tables import Table, array_table
 
@@ -67,31 +67,25 @@ class Schema:
     def __repr__(self) -> str:
         return f"Schema({_listed(self.names) if self.names else f'{self.width} columns'})"
 
-    def rows(
-        self, x: Any, name: str = "x", *, missing: bool = False, finite: bool = True
-    ) -> AnyArray:
+    def rows(self, x: Any, name: str = "x", *, missing: bool = False) -> AnyArray:
         """`x` as a float matrix of these columns, matched by name where both sides have names.
 
-        With `missing`, a missing value is NaN. With `finite=False` no value is checked.
+        With `missing`, a missing value is NaN.
         """
-        table = opened(x, name)
-        numeric = set(self.kinds) == {"number"}
-        if not isinstance(table, Table) and numeric:
+        table, numeric = opened(x, name), set(self.kinds) == {"number"}
+        if not numeric and not is_concrete(table):
+            raise TypeError(f"`{name}` is traced, so it can hold no categories or dates.")
+        if isinstance(table, Table) or not numeric:
+            x = table = self.matched(
+                table if isinstance(table, Table) else array_table(table), name
+            )
+        rows: AnyArray
+        if isinstance(table, Table) and not (numeric and table.matrix is not None):
+            rows = self._encoded([table.column(i, name) for i in range(self.width)], table, name)
+        else:
             rows = as_rows(table, name, finite=False)
             self._check_width(rows.shape[1], name)
-        else:
-            if not isinstance(table, Table):
-                if not is_concrete(table):
-                    raise TypeError(f"`{name}` is traced, so it can hold no categories or dates.")
-                table = array_table(table)
-            x = table = self.matched(table, name)
-            if numeric and table.matrix is not None:
-                rows = as_rows(table, name, finite=False)
-            else:
-                columns = [table.column(i, name) for i in range(self.width)]
-                rows = self._encoded(columns, table, name)
-        if finite:
-            check_finite(rows, name, source=x, missing=missing)
+        check_finite(rows, name, source=x, missing=missing)
         return rows
 
     def matched(self, table: Table, name: str) -> Table:
@@ -156,7 +150,7 @@ class Schema:
                 f"the model was fitted on '{was}'. Convert that column."
             )
         if kind != "category":
-            return in_days(column.values)
+            return counted(column.values)
         code = {level: i for i, level in enumerate(levels)}
         codes = [code.get(level, len(levels)) for level in _levels(column)]
         return np.where(absent, np.nan, codes)
@@ -200,7 +194,7 @@ def described(
 
 
 def _kind(column: Column, categories: bool, dates: bool) -> str:
-    if column.kind in ("date", "duration"):
+    if column.kind in TIMES:
         return column.kind if dates else "number"
     declared = column.kind == "text" or column.levels is not None
     return "category" if categories and declared else "number"

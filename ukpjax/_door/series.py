@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukpjax._door.arrays import AnyArray, as_floats, is_concrete, opened
-from ukpjax._door.columns import Column
-from ukpjax._door.dates import elapsed, regular_steps, split_dates, taken
+from ukpjax._door.columns import TIMES, Column
+from ukpjax._door.dates import elapsed, regular_steps, split_dates
 from ukpjax._door.notices import warn
 from ukpjax._door.schema import Schema, precision_of
 from ukpjax._door.tables import Table, array_table, as_table
@@ -21,14 +21,12 @@ class Series(NamedTuple):
         stacked: Whether it came as a stack of runs.
         gaps: The differences of `times`, (runs, length + steps − 1), in days if they are dates.
         schema: Its variables, and how its rows are spaced.
-        dates: Its date index, sorted, if it is a single run that has one.
     """
 
     stack: AnyArray
     stacked: bool
     gaps: Any
     schema: Schema
-    dates: Column | None
 
 
 def described_series(
@@ -67,25 +65,31 @@ def described_series(
     if times is not None:
         times, clock = _as_times(times)
         each = f"row of `{name}`" + ", then each step" * bool(steps)
-        _check_times(times, runs, length + steps, each)
+        if times.shape not in ((count := length + steps,), (runs, count)):
+            raise ValueError(
+                f"`times` has shape {times.shape}. Pass {count} times: one for each {each}."
+            )
     if dates is not None:
         order, times = _time_order(dates, times, clock == "dates", source, name)
-    if order is not None and dates is not None:
-        stack, dates = stack[:, order], taken(dates, order)
+        stack = stack if order is None else stack[:, order]
     if is_concrete(stack):
         stack = np.asarray(stack, np.float64)
         _check_values(stack, first, order, series, source, name)
     if times is None and dates is not None and order is not None:
-        read = taken(dates, slice(first, None))
-        clock = _step(read, getattr(getattr(source, "index", None), "freq", None), schema, name)
-    elif schema and clock and is_concrete(times):
-        _check_clock(clock, "dates" if schema.clock == "dates" else "numbers")
+        frequency = getattr(getattr(source, "index", None), "freq", None)
+        clock = _step(dates.at(order[first:]), frequency, schema, name)
+    fitted = "dates" if schema and schema.clock == "dates" else "numbers"
+    if schema and times is not None and is_concrete(times) and clock != fitted:
+        raise TypeError(
+            f"`times` holds {clock}, but the forecaster was fitted on {fitted}, so their units "
+            f"need not agree. Pass {fitted}."
+        )
     if schema is None:
         names = source.names if isinstance(source, Table) else None
         schema = Schema.numeric(width, names, precision_of(series, values))
         schema = dataclasses.replace(schema, clock=clock)
     gaps = None if times is None else _gaps(times, runs)[:, first:]
-    return Series(stack[:, first:], values.ndim == 3, gaps, schema, dates)
+    return Series(stack[:, first:], values.ndim == 3, gaps, schema)
 
 
 def _frames(
@@ -103,7 +107,7 @@ def _frames(
     if len(lengths := {run.stack.shape[1] for run in runs}) > 1:
         raise ValueError(f"`{name}` has runs of {sorted(lengths)} rows. Cut them to one length.")
     gaps = None if times is None else np.concatenate([run.gaps for run in runs])
-    return Series(np.concatenate([run.stack for run in runs]), True, gaps, runs[0].schema, None)
+    return Series(np.concatenate([run.stack for run in runs]), True, gaps, runs[0].schema)
 
 
 def _as_stack(series: AnyArray, name: str, width: int | None, last: int | None) -> AnyArray:
@@ -139,15 +143,16 @@ def _check_values(
 
 
 def _time_order(dates: Column, times: Any, dated: bool, table: Any, name: str) -> tuple[Any, Any]:
-    """The order that sorts the rows by date, or None if `times` overrule it; and `times` in it."""
+    """The order that sorts the rows by date, or None if dates cannot; and `times` in it."""
     length = len(dates.values)
     order = np.argsort(dates.values, kind="stable")
     repeats = np.flatnonzero(np.diff(dates.values[order]) == np.timedelta64(0, "s"))
     given = None if times is None or not is_concrete(times) else np.asarray(times)[..., :length]
+    rising = (np.diff(dates.values) >= np.timedelta64(0, "s")).all()
     if given is not None and (np.diff(given) > 0).all():
-        if (np.diff(dates.values) >= np.timedelta64(0, "s")).all():
+        if rising:
             return np.arange(length), times
-        if dated and np.allclose(given - given[..., :1], elapsed(taken(dates, order)), 1e-9, 0):
+        if dated and np.allclose(given - given[..., :1], elapsed(dates.at(order)), 1e-9, 0):
             return order, times  # They are the index, sorted.
         warn(
             f"The dates of `{name}` are not in the order of `times`, which is the one used. To "
@@ -160,10 +165,12 @@ def _time_order(dates: Column, times: Any, dated: bool, table: Any, name: str) -
         raise ValueError(f"`{name}` has no date in row {row}. Drop that row, or give it a date.")
     if len(repeats):
         row, other = order[repeats[0] : repeats[0] + 2]
-        raise ValueError(
-            f"`{name}` has the date {table.index[row]} twice, in rows {row} and {other}. Merge "
-            "rows of one date, or pass separate runs as a list."
-        )
+        twice = f"`{name}` has the date {table.index[row]} twice, in rows {row} and {other}"
+        remedy = "Merge rows of one date, or pass separate runs as a list."
+        if not rising:
+            raise ValueError(f"{twice}. {remedy}")
+        warn(f"{twice}, which are taken as successive steps. {remedy}", UserWarning)
+        return None, times
     if times is not None:
         times = times[..., np.append(order, np.arange(length, times.shape[-1]))]
     return order, times
@@ -200,24 +207,9 @@ def _as_times(times: Any) -> tuple[AnyArray, str]:
             rows = [_as_times(row) for row in times]
             return np.stack([days for days, _ in rows]), rows[0][1]
         dates = table.column(0, "times")
-        if len(table.shape) == 1 and dates.kind in ("date", "duration"):
+        if len(table.shape) == 1 and dates.kind in TIMES:
             return elapsed(dates), "dates"
     return as_floats(table, "times"), "numbers"
-
-
-def _check_clock(clock: str, fitted: str) -> None:
-    if clock != fitted:
-        raise TypeError(
-            f"`times` holds {clock}, but the forecaster was fitted on {fitted}, so their units "
-            f"need not agree. Pass {fitted}."
-        )
-
-
-def _check_times(times: AnyArray, runs: int, length: int, each: str) -> None:
-    if times.shape not in ((length,), (runs, length)):
-        raise ValueError(
-            f"`times` has shape {times.shape}. Pass {length} times: one for each {each}."
-        )
 
 
 def _gaps(times: Any, runs: int) -> Any:

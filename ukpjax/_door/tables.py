@@ -40,6 +40,13 @@ class Table(NamedTuple):
                 f"cannot be read, as {error}. Drop that column or encode it as numbers."
             ) from None
 
+    def kind(self, position: int) -> str | None:
+        """That of a column; None if it cannot be read, which matters only if it is used."""
+        try:
+            return self.read(position).kind
+        except TypeError:
+            return None
+
     def selected(self, positions: Sequence[int]) -> "Table":
         """The table of some columns."""
         return Table(

@@ -87,7 +87,7 @@ class Forecaster(Stored):
         if self.timed != (times is not None):
             fitted, remedy = ("with", "Pass") if self.timed else ("without", "Leave out")
             raise ValueError(f"The forecaster was fitted {fitted} `times`. {remedy} `times` here.")
-        stack, stacked, gaps, *_ = described_series(
+        stack, stacked, gaps, _ = described_series(
             history, "history", times=times, schema=self.schema, last=self.delay, steps=steps
         )
         if gaps is not None and is_concrete(gaps, self):
@@ -169,7 +169,7 @@ def fit_forecaster(
     if not is_concrete(series, times):
         raise TypeError("`series` or `times` is traced. Call `fit_forecaster` outside `jit`.")
     check_standardised(kernel, options.get("standardize", True))
-    stack, _, gaps, schema, _ = described_series(series, "series", times=times)
+    stack, _, gaps, schema = described_series(series, "series", times=times)
     stack = without_wobble(np.asarray(stack), schema.eps)
     runs, length, width = stack.shape
     if runs * (length - delay) < _FEWEST_EXAMPLES:
