@@ -10,6 +10,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from functools import partial
 
 import jax
 import numpy as np

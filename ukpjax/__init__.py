@@ -3,7 +3,10 @@
 `ukpjax.plot`, `ukpjax.sklearn` and `ukpjax.torch` need their extras and are imported separately.
 """
 
-from ukpjax import kernels, losses, measures, storage
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+from ukpjax import kernels, measures
 from ukpjax._compare.all_pairs import pairwise
 from ukpjax._compare.comparisons import Reference, reference
 from ukpjax._compare.diagnosis import Diagnosis, diagnose
@@ -11,16 +14,19 @@ from ukpjax._compare.distances import distance, squared_distance
 from ukpjax._compare.explanations import Explanation, explain
 from ukpjax._compare.fingerprints import Fingerprint, fingerprint, fingerprint_error
 from ukpjax._door import ResolutionWarning
-from ukpjax._learn.fitting import fit
-from ukpjax._learn.forecasting import Forecaster, fit_forecaster
-from ukpjax._learn.losses import rho
-from ukpjax._learn.model import Candidate, Model
-from ukpjax._learn.point_flow import PointFlow, flow_points
-from ukpjax._learn.proximal import proximal_l1
-from ukpjax._learn.ridge import KernelRidge, kernel_ridge
-from ukpjax._learn.step import FlowState, flow_init, flow_step
-from ukpjax._learn.training import Learned, learn_kernel
-from ukpjax.storage import learn_with_checkpoints, load, save
+
+if TYPE_CHECKING:
+    from ukpjax import losses, storage
+    from ukpjax._learn.fitting import fit
+    from ukpjax._learn.forecasting import Forecaster, fit_forecaster
+    from ukpjax._learn.losses import rho
+    from ukpjax._learn.model import Candidate, Model
+    from ukpjax._learn.point_flow import PointFlow, flow_points
+    from ukpjax._learn.proximal import proximal_l1
+    from ukpjax._learn.ridge import KernelRidge, kernel_ridge
+    from ukpjax._learn.step import FlowState, flow_init, flow_step
+    from ukpjax._learn.training import Learned, learn_kernel
+    from ukpjax.storage import learn_with_checkpoints, load, save
 
 __version__ = "0.1.0"
 
@@ -62,3 +68,30 @@ __all__ = [
     "squared_distance",
     "storage",
 ]
+
+# Learning needs optax, which takes a tenth of the time to import. So it is loaded on first use.
+_LATER = {
+    "_learn.fitting": ("fit",),
+    "_learn.forecasting": ("Forecaster", "fit_forecaster"),
+    "_learn.losses": ("rho",),
+    "_learn.model": ("Candidate", "Model"),
+    "_learn.point_flow": ("PointFlow", "flow_points"),
+    "_learn.proximal": ("proximal_l1",),
+    "_learn.ridge": ("KernelRidge", "kernel_ridge"),
+    "_learn.step": ("FlowState", "flow_init", "flow_step"),
+    "_learn.training": ("Learned", "learn_kernel"),
+    "storage": ("learn_with_checkpoints", "load", "save"),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("losses", "storage"):
+        return _import_module(f"ukpjax.{name}")
+    for module, names in _LATER.items():
+        if name in names:
+            return globals().setdefault(name, getattr(_import_module(f"ukpjax.{module}"), name))
+    raise AttributeError(f"module 'ukpjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -158,7 +158,7 @@ def _embed_block(
     return block  # type: ignore[return-value]
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _prepare(measure: Measure, x: Array, mask: Any, dtype: Any) -> Any:
     return measure.prepare(x.astype(dtype), row_weights(mask, len(x), dtype))
 

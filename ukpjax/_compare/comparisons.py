@@ -232,6 +232,6 @@ def _copy(x: AnyArray) -> AnyArray:
     return x if isinstance(x, np.ndarray) else jnp.copy(x)
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _embed(one: Comparison) -> Embedded:
     return one.over_grid(lambda smoother: smoother, one.weights())

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 import statistics
+from functools import partial
 from typing import Any
 
 import jax
@@ -156,7 +157,7 @@ def _measure(both: Comparison) -> Table:
     return _on_rows(both._replace(mask=None, known=[None, None]), rows, halves)
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _on_rows(both: Comparison, rows: Any, halves: Any) -> Table:
     def square(weights: Array, rows: Array) -> tuple[Array, resolution.Health]:
         part = both._replace(rows=member(both.rows, rows))

@@ -65,7 +65,7 @@ def explain(
     ).extra
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _explain(both: Comparison, k: int) -> Table:
     out, health = both.over_grid(partial(_between, k=k), both.weights())
     return Table(

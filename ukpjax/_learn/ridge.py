@@ -163,7 +163,10 @@ def kernel_ridge(
         solver = (
             solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
         )
-        what, remedy = f"An exact solve on the {len(x):,} rows of `x`", "Pass `tol=1e-3`."
+        what, remedy = (
+            f"An exact solve on the {len(x):,} rows of `x`",
+            "Pass `tol=1e-3`, or call `fit` with `rank=2048`.",
+        )
         check_memory(solve_memory(solver, len(x), dtype), what, remedy, device_of(x))
     gram, shift = Gram(kernel, without_offset(x, kernel)), offset_of(x, kernel)
     ridge, finite = _solved(solver, gram, y, as_scalar(nugget), shift, schema, flat)

@@ -163,10 +163,12 @@ class Deflated(Solver):
         return self.tiling.replicated(function, *arguments)
 
     def read(self, gram: Gram) -> Sketch:
-        landmarks = Nystrom(self.rank).support(gram)
-        # Only the span matters. Columns that interpolate between landmarks are well conditioned.
-        root = lax.stop_gradient(whitening(lax.stop_gradient(gram.kernel(landmarks))))
-        basis = gram.weighted(matmul(gram.kernel(gram.x, landmarks), matmul(root, root.T)))
+        # Any basis near the leading eigenvectors will do, so it is a constant: its own slope would
+        # be mostly rounding. Columns that interpolate between landmarks are well conditioned.
+        fixed = constant(gram)
+        landmarks = Nystrom(self.rank).support(fixed)
+        root = whitening(fixed.kernel(landmarks))
+        basis = fixed.weighted(matmul(fixed.kernel(fixed.x, landmarks), matmul(root, root.T)))
         both = gram.product(jnp.hstack([basis, probes(gram)]), self.tiling)
         return Sketch(gram, basis, both[:, :-PROBES], both[:, -PROBES:])
 
