@@ -5,6 +5,8 @@ from typing import Any
 
 import equinox as eqx
 
+from ukpjax._door import is_concrete
+
 
 class Pytree(eqx.Module):
     """A Module that is hashable, as `jax.jit(kernel)` and `jax.jit(model.predict)` need."""
@@ -14,6 +16,10 @@ class Pytree(eqx.Module):
             return super().__hash__()
         except TypeError:  # Arrays have no hash.
             return id(self)
+
+    def _is_single(self, leaf: Any, ndim: int) -> bool:
+        """Whether it has values to print: it is no stack, and `leaf` is still an array."""
+        return eqx.is_array(leaf) and leaf.ndim == ndim and is_concrete(self)
 
 
 class Stored(Pytree):

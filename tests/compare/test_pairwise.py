@@ -91,3 +91,9 @@ def test_references_bring_their_settings(kernel, gram):
     np.testing.assert_allclose(found, table(plain, plain, lam=0.1, gram=gram), rtol=1e-3)
     with pytest.raises(ValueError, match="`lam` was fixed"):
         ukpjax.pairwise([frozen], [REPS[1]], lam=0.2)
+
+
+def test_a_stack_of_references_is_not_saved_as_one(tmp_path):
+    stack = jax.tree.map(lambda x: x[None], ukpjax.reference(np.eye(4)))
+    with pytest.raises(TypeError, match="stack of references"):
+        ukpjax.save(tmp_path / "stack", stack)

@@ -1,5 +1,6 @@
 """`tol=` is met, against the float64 oracle, whichever route it takes."""
 
+import dataclasses
 import math
 import re
 from functools import partial
@@ -12,8 +13,13 @@ from scipy.spatial.distance import cdist
 import ukpjax
 from tests import oracles
 from ukpjax import kernels
+from ukpjax._compare import ranks as ladder
 from ukpjax._compare import tolerance
+from ukpjax._compare.comparisons import comparison
+from ukpjax._compare.precision import Table, of_pair
+from ukpjax._compare.resolution import Health
 from ukpjax._linalg import tiles
+from ukpjax.solvers import Deflated
 
 pytestmark = pytest.mark.filterwarnings("ignore::ukpjax.ResolutionWarning")
 
@@ -35,8 +41,8 @@ def ranks(monkeypatch):
         return table(whole, m, ranks, *rest)
 
     monkeypatch.setattr(tolerance, "tiled_table", listed)
-    monkeypatch.setattr(tolerance, "_OVERHEAD", -1e9)
-    monkeypatch.setattr(tolerance, "_RANKS", np.array([32, 128, 2**14]))
+    monkeypatch.setattr(ladder, "_OVERHEAD", -1e9)
+    monkeypatch.setattr(ladder, "_RANKS", np.array([32, 128, 2**14]))
     monkeypatch.setattr(tiles, "_CPU_SIZE", 150)
     return tried
 
@@ -123,6 +129,16 @@ def test_gradients(jitted, ranks):
         assert np.sum(gradient[i] * direction) == pytest.approx(slope, rel=5e-3, abs=5e-3 * scale)
 
 
+@pytest.mark.parametrize("distinct", [5, N])
+def test_slopes_hold_where_the_landmarks_are_nearly_dependent(distinct):
+    a = np.resize(A[:distinct], A.shape)
+    by_rows, _, by_scale = jax.grad(partial(ours, rank=128), (0, 1, 2))(a, 0.03, 3.0)
+    a, by_rows = np.float64(a), np.float64(by_rows)
+    along = oracles.slope(lambda v: truth(v, 0.03, 3.0), a, by_rows)
+    assert np.sum(by_rows**2) == pytest.approx(along, rel=5e-3)
+    assert by_scale == pytest.approx(oracles.slope(partial(truth, a, 0.03), 3.0, 1.0), rel=1e-3)
+
+
 def test_under_jit_there_is_no_square_array_and_a_miss_is_nan():
     program = jax.jit(lambda a, lam: ours(a, lam, 1.0, rank=32))
     assert program(A, 1.0) == pytest.approx(truth(A, 1.0, 1.0), rel=1e-3)
@@ -169,3 +185,58 @@ def test_refusals(options, message):
 def test_the_exact_route_names_tol_when_it_refuses():
     with pytest.raises(ValueError, match="tol="):
         ukpjax.distance(np.ones(300_000), np.ones(300_000))
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        partial(ukpjax.distance, A, B, norm="nuclear"),
+        partial(ukpjax.distance, A, B, filter="showalter"),
+        partial(ukpjax.explain, A, B, filter="showalter"),
+        partial(ukpjax.pairwise, [A, B], filter="showalter"),
+    ],
+)
+def test_a_refusal_does_not_ask_for_the_tol_that_was_given(call):
+    with pytest.raises(ValueError, match="`tol` avoids that only for"):
+        call(tol=1e-3, memory_limit=1.5e6)
+
+
+def test_the_search_ends_at_the_top_of_the_ladder(monkeypatch, ranks):
+    monkeypatch.setattr(ladder, "_RANKS", np.array([32]))
+    found = ukpjax.distance(A, B, lam=3e-3, tol=1e-4)
+    assert found == pytest.approx(oracles.distance(A, B, 3e-3), rel=1e-4)
+    assert ranks == [32]
+
+
+def test_a_rotated_copy_is_neither_nan_nor_out_of_reach(ranks):
+    turned = np.float64(A) @ np.linalg.qr(np.random.default_rng(0).normal(size=(WIDTH, WIDTH)))[0]
+    program = jax.jit(lambda b: ukpjax.distance(A, b, lam=0.1, tol=1e-3, rank=32))
+    assert program(turned) < 1e-5
+    with jax.enable_x64():
+        assert ukpjax.distance(np.float64(A), turned, lam=0.1, tol=1e-3, memory_limit=3e6) < 1e-12
+    assert ranks == [32, 32]
+
+
+def test_an_invalid_kernel_is_named_even_without_an_exact_route():
+    def negative(x, y):
+        return -x @ y.T
+
+    with jax.enable_x64(), pytest.raises(ValueError, match="cannot be factored"):
+        ukpjax.distance(np.float64(A), B, kernel=negative, tol=1e-3, memory_limit=3e6)
+
+
+def test_explain_gives_as_many_tasks_as_asked_for():
+    assert ukpjax.explain(A, B, k=70, lam=1.0, tol=1e-2).tasks.shape == (70, N)
+
+
+def test_the_float64_retry_leaves_the_mesh():
+    tiling = tiles.Tiling(150, jax.make_mesh((1,), ("devices",)))
+    both, meshes = comparison({"a": A, "b": B}), []
+    both = both._replace(route=dataclasses.replace(both.route, solver=Deflated(32, tiling)))
+
+    def doubtful(part):
+        meshes.append(part.route.solver.tiling.mesh)
+        return Table(np.ones((1, 1, 1), part.dtype), Health(*np.ones((5, 2, 1), part.dtype)))
+
+    of_pair(doubtful, both, 1e-3, None)
+    assert meshes == [tiling.mesh, None]

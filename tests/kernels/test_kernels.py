@@ -175,6 +175,23 @@ def test_a_subclass_is_evaluated_by_its_own_gram():
     np.testing.assert_allclose(Tilted(0.7).diag(x), np.diag(expected), rtol=1e-5)
 
 
+def test_a_subclass_of_a_sum_keeps_its_gram_in_a_longer_sum():
+    class Doubled(K.Sum):
+        def gram(self, x, y):
+            return 2 * super().gram(x, y)
+
+    np.testing.assert_allclose((Doubled([K.Gaussian()]) + 1.0)(X), 2 * K.Gaussian()(X) + 1, 1e-6)
+
+
+def test_a_function_without_a_hash_is_refused_with_a_remedy():
+    class Unhashable(list):
+        def __call__(self, x, y):
+            return x @ y.T
+
+    with pytest.raises(ValueError, match="frozen dataclass"):
+        (K.Gaussian() + Unhashable())(X)
+
+
 def test_each_column_loses_its_offset_if_every_term_allows():
     x = np.column_stack([1.7e9 + X[:, 0], 5 + X[:, 1]])
     found = (K.Columns(K.Gaussian(), 0) + K.Columns(K.Linear(), -1))(x)

@@ -157,3 +157,25 @@ def test_rows_that_overflow_are_refused(first):
         ridge.predict(1e30 * QUERIES)
     with pytest.raises(ValueError, match="not finite"):
         first[0].predict(1e300 * QUERIES)
+
+
+def test_trees_of_shapes_still_print(first):
+    for tree in (first[0], first[0].ridge):
+        assert "whitener=" in repr(jax.tree.map(np.shape, tree))
+        assert "whitener=" in repr(jax.eval_shape(lambda tree=tree: tree))
+
+
+def test_fit_takes_a_loss_that_holds_arrays_and_a_dictionary_with_its_own_gram():
+    class Scaled(eqx.Module):
+        scale: jax.Array
+
+        def __call__(self, kernel, x, y, *, nugget):
+            return self.scale * ukpjax.rho(kernel, x, y, nugget=nugget)
+
+    class WithTrend(kernels.Dictionary):
+        def gram(self, x, y):
+            return super().gram(x, y) + x @ y.T
+
+    kernel = WithTrend([kernels.Constant()])
+    model = ukpjax.fit(X, X[:, 0] + NOISE, kernel, key=KEY, loss=Scaled(np.float32(2)), steps=4)
+    np.testing.assert_allclose(model.predict(QUERIES), QUERIES[:, 0], atol=0.1)

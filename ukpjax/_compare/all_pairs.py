@@ -127,9 +127,8 @@ def pairwise(
 
     def exactly(part: Comparison, m: int | None, *_: Any, mesh: Mesh | None = None) -> Table:
         measure = _measure(part, order, method == "auto")
-        return Table(
-            *blocks.all_pairs(measure, part, m, remedy=settings.SCALABLE, mesh=mesh, **running)
-        )
+        remedy = settings.remedy(tol)
+        return Table(*blocks.all_pairs(measure, part, m, remedy=remedy, mesh=mesh, **running))
 
     split = None if right is None else m
     if tol is not None and order == 2:
@@ -138,7 +137,7 @@ def pairwise(
     else:
         needed = blocks.least_memory(_measure(whole, order, False), len(whole.rows[0]), whole.dtype)
         table = exactly(whole, split, mesh=mesh)
-        table = refined(table, whole, exactly, needed, memory_limit, tol or 1)
+        table = refined(table, whole, exactly, needed, memory_limit, tol)
     report(table, whole, list(named))
     return finished(table, whole.route.lam, whole.grid, integrate, root=True, same=right is None)
 

@@ -51,6 +51,8 @@ class Reference(Stored):
         }
 
     def _written(self) -> dict[str, Any]:
+        if self._rows.ndim != 2:
+            raise TypeError("`obj` holds a stack of references. Save them in a list instead.")
         # A solver's own arrays would tie the file format to it.
         return {"rep": self._rows} | self._settings()
 
@@ -63,7 +65,7 @@ class Reference(Stored):
         return vars(reference(**fields)) if "rep" in fields else fields
 
     def __repr__(self) -> str:
-        if not (eqx.is_array(self._rows) and self._rows.ndim == 2 and is_concrete(self)):
+        if not self._is_single(self._rows, 2):
             return super().__repr__()
         shown = {"shape": self._rows.shape} | self._settings() | {"mask": None}
         parts = [f"{name}={value}" for name, value in shown.items() if value is not None]
@@ -84,6 +86,11 @@ class Comparison(NamedTuple):
         return common_dtype(*self.rows)
 
     @property
+    def sizes(self) -> tuple[int, int]:
+        """How many representations, and how many λ."""
+        return len(self.rows), len(self.route.lam)
+
+    @property
     def kept(self) -> int:
         """Rows that the mask keeps."""
         return len(self.rows[0]) if self.mask is None else int(np.sum(jax.device_get(self.mask)))
@@ -94,10 +101,10 @@ class Comparison(NamedTuple):
         n = len(self.rows[0])
         return _MATRICES * n * self.route.solver.columns(n) * self.dtype.itemsize
 
-    def checked_size(self, limit: float | None = None) -> "Comparison":
+    def checked_size(self, remedy: str, limit: float | None = None) -> "Comparison":
         """Itself, unless it cannot fit in memory."""
         what = f"Comparing {len(self.rows[0]):,} rows"
-        check_memory(self.memory, what, settings.SCALABLE, device_of(self.rows), limit)
+        check_memory(self.memory, what, remedy, device_of(self.rows), limit)
         return self
 
     def weights(self) -> Array:
@@ -218,7 +225,7 @@ def reference(
     one = comparison(
         {"rep": rep}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         filter=filter, rank=rank,
-    ).checked_size()  # fmt: skip
+    ).checked_size(settings.SMALLER)  # fmt: skip
     # JAX may share a NumPy array's memory, and the caller may write to that later.
     one = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, one)
     smoothers, health = _embed(one)

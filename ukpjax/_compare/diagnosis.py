@@ -15,7 +15,7 @@ from jaxtyping import Array, ArrayLike
 from ukpjax._compare import resolution
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.norms import squared_gap
-from ukpjax._compare.precision import Table, refined
+from ukpjax._compare.precision import Table, of_pair
 from ukpjax._compare.tolerance import within
 from ukpjax._door import is_concrete
 from ukpjax._linalg.batching import batch_map, member
@@ -107,10 +107,7 @@ def diagnose(
     if n < 4:
         raise ValueError(f"`diagnose` compares halves of the rows, and has {n}. Pass at least 4.")
     both = within(both, tol, rank, memory_limit, mesh)
-    table = refined(
-        _measure(both), both, lambda part, *_: _measure(part), both.memory, tol=tol or 1
-    )
-    squares, health, (spread, bias) = jax.device_get(table)
+    squares, health, (spread, bias) = jax.device_get(of_pair(_measure, both, tol, memory_limit))
     resolution.check_factored(squares, health, ["a", "b"])
     square, spread, bias = squares.item(), float(spread), float(bias)
 

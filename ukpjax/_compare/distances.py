@@ -1,6 +1,5 @@
 """The UKP distance between two representations."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._compare import fingerprints, norms, settings
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.fingerprints import Fingerprint
-from ukpjax._compare.precision import Table, refined, report
+from ukpjax._compare.precision import Table, of_pair, report
 from ukpjax._compare.tolerance import Tolerance
 from ukpjax._door import AnyArray, Named, check_running
 from ukpjax._linalg.programs import compiled
@@ -110,38 +109,23 @@ def squared_distance(
 
 
 def _distance(a: Any, b: Any, root: bool, *, norm: Any, integrate: bool, **options: Any) -> Array:
-    order, limit, mesh = (
-        norms.schatten_order(norm),
-        options.pop("memory_limit"),
-        options.pop("mesh"),
-    )
+    limit, mesh = options.pop("memory_limit"), options.pop("mesh")
+    order, tol = norms.schatten_order(norm), options["tol"]
     check_running(limit, mesh)
     if isinstance(a, Fingerprint) or isinstance(b, Fingerprint):
         return between_fingerprints({"a": a}, {"b": b}, order, integrate, options, root)[..., 0, 0]
     both = comparison({"a": a, "b": b}, order=order, integrate=integrate, **options)
-    if options["tol"] is None or order != 2:
-        table = of_pair(partial(_squares, order=order), _sized(both, limit), options["tol"])
+
+    def exactly(part: Comparison, *_: Any, **__: Any) -> Table:
+        part = part.checked_size(settings.remedy(tol), limit)
+        return _squares(part if limit else part.padded(), order=order)
+
+    if tol is None or order != 2:
+        table = of_pair(exactly, both, tol, limit)
     else:
-        table = Tolerance(
-            options["tol"],
-            lambda part, *_, **__: _squares(_sized(part, limit), order=order),
-            options["rank"],
-            limit,
-            mesh=mesh,
-        ).table(both, 1)
-        report(table, both, ["a", "b"])
-    return finished(table, both.route.lam, both.grid, integrate, root=root, single=True)
-
-
-def _sized(both: Comparison, limit: float | None) -> Comparison:
-    return both.checked_size(limit) if limit else both.checked_size().padded()
-
-
-def of_pair(compute: Callable[[Comparison], Table], both: Comparison, tol: float | None) -> Table:
-    """What `compute` finds of two representations, checked if its values can be read."""
-    table = refined(compute(both), both, lambda part, *_: compute(part), both.memory, tol=tol or 1)
+        table = Tolerance(tol, exactly, options["rank"], limit, mesh=mesh).table(both, 1)
     report(table, both, ["a", "b"])
-    return table
+    return finished(table, both.route.lam, both.grid, integrate, root=root, single=True)
 
 
 @partial(compiled, hurried=True)

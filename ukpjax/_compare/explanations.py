@@ -8,8 +8,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
-from ukpjax._compare.distances import of_pair
-from ukpjax._compare.precision import Table
+from ukpjax._compare.precision import Table, of_pair, report
 from ukpjax._compare.tolerance import within
 from ukpjax._door import check_count
 from ukpjax._linalg.batching import member
@@ -60,9 +59,10 @@ def explain(
         {"a": a, "b": b}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         filter=filter, rank=rank, tol=tol,
     )  # fmt: skip
-    return of_pair(
-        partial(_explain, k=int(k)), within(both, tol, rank, memory_limit, mesh), tol
-    ).extra
+    both = within(both, tol, rank, memory_limit, mesh, least_rank=int(k))
+    table = of_pair(partial(_explain, k=int(k)), both, tol, memory_limit)
+    report(table, both, ["a", "b"])
+    return table.extra
 
 
 @partial(compiled, hurried=True)

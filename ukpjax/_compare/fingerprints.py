@@ -49,6 +49,8 @@ class Fingerprint(Pytree):
     _gained: float  # By how much the later half of the landmarks lowered that.
 
     def __repr__(self) -> str:
+        if not self._is_single(self._residuals, 1):
+            return super().__repr__()
         return (
             f"Fingerprint(rows={self.rows}, kernel={self.kernel}, lam={self.lam}, "
             f"normalize={self.normalize}, size={self.size}, rank={self.rank}, seed={self.seed}, "

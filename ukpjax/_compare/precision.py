@@ -13,6 +13,7 @@ from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.resolution import Health
 from ukpjax._door import is_concrete, warn
 from ukpjax._linalg.devices import device_memory, device_of, host_device
+from ukpjax._linalg.tiles import Tiling
 
 _NOISY = 10  # Rounding adds mostly in quadrature: up to 1% of a distance, it moves it by a tenth.
 
@@ -70,10 +71,10 @@ def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute)
     )
 
 
-def doubtful(table: Table, tol: float) -> np.ndarray:
-    """Where float32 rounding may have moved a distance by `tol` of itself, or left NaN."""
+def doubtful(table: Table, tol: float | None) -> np.ndarray:
+    """Where float32 rounding may have moved a distance by 1e-3 or `tol` of itself, or left NaN."""
     squares: Any = table.squares
-    sure = table.rounding() <= _NOISY * min(tol, 1e-3) * np.sqrt(np.abs(squares))
+    sure = table.rounding() <= _NOISY * min(tol or 1, 1e-3) * np.sqrt(np.abs(squares))
     if len(squares) == len(table.health.rounding):  # Each representation against itself.
         sure |= np.eye(len(squares), dtype=bool)[..., None] & ~np.isnan(squares)
     return ~sure & (squares != 0) & (squares.dtype == np.float32)  # Equal inputs give exactly 0.
@@ -85,9 +86,9 @@ def refined(
     compute: Compute,
     needed: int,
     limit: float | None = None,
-    tol: float = 1e-3,
+    tol: float | None = None,
 ) -> Table:
-    """`table`, right to `tol` if its values can be read. Float32 `needed` so many bytes for it.
+    """`table`, right to 1e-3 and to `tol` if its values can be read. Float32 `needed` these bytes.
 
     Accelerators emulate float64 or run it slowly, so that is done on the CPU.
     """
@@ -102,13 +103,28 @@ def refined(
         return table
 
     def in_float64(part: Comparison, m: int | None, at: Any) -> Table:
-        part = jax.device_get(part)
+        part = jax.tree.map(_off_mesh, jax.device_get(part), is_leaf=_is_tiling)
         with jax.enable_x64(), jax.default_device(host):
             wide = part._replace(rows=[np.asarray(x, np.float64) for x in part.rows])
             return jax.device_get(compute(wide, m, at))
 
     table, device = patched(table, doubt, whole, in_float64), device_of(table.squares)
     return jax.device_put(table, None if device == device_of(None) else device)
+
+
+def _is_tiling(node: Any) -> bool:
+    return isinstance(node, Tiling)
+
+
+def _off_mesh(node: Any) -> Any:
+    return Tiling(node.size) if _is_tiling(node) else node
+
+
+def of_pair(
+    compute: Callable[[Comparison], Table], both: Comparison, tol: float | None, limit: float | None
+) -> Table:
+    """What `compute` finds of two representations, `refined`."""
+    return refined(compute(both), both, lambda part, *_: compute(part), both.memory, limit, tol)
 
 
 def report(table: Table, whole: Comparison, names: list[str]) -> None:

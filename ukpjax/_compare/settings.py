@@ -18,14 +18,23 @@ from ukpjax._door import (
     check_positive,
     is_concrete,
 )
+from ukpjax._linalg.products import with_columns
 from ukpjax.kernels import Gaussian
 from ukpjax.kernels._base import as_kernel
 from ukpjax.kernels._parameters import thawed
+from ukpjax.solvers.smoothers import Thin
 
-SCALABLE = (
-    "Pass `tol=1e-3`, which needs no n × n array; or use fewer rows, `rank=`, or "
-    "`ukpjax.fingerprint`, which streams."
-)
+SMALLER = "Use fewer rows, `rank=`, or `ukpjax.fingerprint`, which streams."
+
+
+def remedy(tol: float | None) -> str:
+    """What to do when the exact route does not fit in memory."""
+    if tol is None:
+        return f"{SMALLER} Or pass `tol=1e-3`, which needs no n × n array."
+    return (
+        "`tol` avoids that only for the default `norm` and `filter`, without a `Reference`, and "
+        "with memory for its `rank`. Change these, or use fewer rows."
+    )
 
 
 def lam_grid(lam: Any, integrate: bool = False) -> AnyArray:
@@ -89,7 +98,7 @@ def widened(route: Route, shapes: list[tuple[int, ...]], known: list[Any]) -> tu
     if not isinstance(route.solver, solvers.Covariance):
         return route, known
     width = max(shape[1] for shape in shapes)
-    known = [item and (item[0].padded(width), item[1]) for item in known]
+    known = [item and (Thin(with_columns(item[0].factor, width)), item[1]) for item in known]
     return dataclasses.replace(route, solver=solvers.Covariance(width)), known
 
 

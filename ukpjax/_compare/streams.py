@@ -138,11 +138,9 @@ class Stream:
                     self._origin = jax.device_get(first)[0].copy()
                 elif rows.shape[1] != len(self._origin):
                     raise ValueError("`rep` changed between passes, in its width. " + _REPEATABLE)
-                height = (
-                    len(rows)
-                    if start
-                    else min(self._devices << (count - 1).bit_length(), len(rows))
-                )
+                height = len(rows)
+                if not start:  # A short stream is one chunk, which need not be full size.
+                    height = min(self._devices << (count - 1).bit_length(), height)
                 origin, unit = self._origin, np.ones(())
                 if rows.dtype != jax.dtypes.canonicalize_dtype(rows.dtype):
                     rows, origin, unit = _narrowed(rows, origin, count)
@@ -154,10 +152,8 @@ class Stream:
                         "such rows, in the same way for every representation."
                     )
                 unit = unit * float(peak)
-                yield (
-                    Chunk(values, unit, count),
-                    _Summary._make(unit * np.float64(p) for p in parts),
-                )
+                summary = _Summary._make(unit * np.float64(p) for p in parts)
+                yield Chunk(values, unit, count), summary
                 bar.update(count)
                 start += count
 

@@ -17,7 +17,7 @@ from ukpjax._compare.precision import Table
 from ukpjax._compare.representations import row_weights
 from ukpjax._compare.resolution import Health
 from ukpjax._compare.routes import Route
-from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, stacked
+from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, replicated, stacked
 from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled, constant
 from ukpjax._linalg.separation import squared_separation
@@ -80,9 +80,8 @@ def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Ti
             split = route.solver.decompose(sketch)
 
             def measured(h: Deflation) -> tuple[Array, Health]:
-                return h.given(probes(split.gram), sketch.probed), route.at(
-                    (h.split, shape), h.ridge
-                )[1]
+                health = route.at((h.split, shape), h.ridge)[1]
+                return h.given(probes(split.gram), sketch.probed), health
 
             smoothed, health = constant(_over_grid(measured, route, split, level))
             gram = dataclasses.replace(split.gram, kernel=None)
@@ -91,7 +90,7 @@ def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Ti
         return batch_map(one, rows, entries=len(weights) * (max(level) + rows.shape[2]))
 
     weights = row_weights(part.mask, len(part.rows[0]), dtype)
-    return tiling.replicated(each, part.route, stacked(part.rows), weights)
+    return replicated(each, tiling.mesh, part.route, stacked(part.rows), weights)
 
 
 @partial(compiled, hurried=True)
@@ -144,7 +143,7 @@ def _compared(
         health = in_order([group.health for group in groups])
         return Table(jnp.moveaxis(squares, 0, -1), health), between(_error, seen)
 
-    return tiling.replicated(compare, route, groups)
+    return replicated(compare, tiling.mesh, route, groups)
 
 
 def _tile(

@@ -144,10 +144,8 @@ def fit(
     start = first_trial(dictionary, shuffled(_SCREENED_ROWS)[0], n)
     padded = shuffled(max(_SCREENED_ROWS, 2 ** (n - 1).bit_length()))
     trainer = Trainer(*padded, n, rng, int(batch_size), (loss, refit), optimizer)
-    score, screen = (
-        Scorer(solver, *shuffled(scored)),
-        Scorer(Cholesky(), *shuffled(min(scored, _SCREENED_ROWS))),
-    )
+    score = Scorer(solver, *shuffled(scored))
+    screen = Scorer(Cholesky(), *shuffled(min(scored, _SCREENED_ROWS)))
     with progress_bar(None, "subsets", progress) as bar:
         searcher = Search(trainer, score, screen, steps, criterion, bar)
         if l1 is not None:
@@ -212,13 +210,14 @@ def default_dictionary(width: int) -> Dictionary:
 def _as_dictionary(kernel: Kernel | None, width: int) -> Dictionary:
     if kernel is None:
         return default_dictionary(width)
-    kernel = as_kernel(kernel)
-    # With θ frozen, the sum is one fixed mixture and there is nothing to select.
-    if not isinstance(kernel, Dictionary) or trainable(kernel).raw_theta is not True:
-        return Dictionary([kernel])
-    if not np.any(kernel.theta):
+    given: Any = as_kernel(kernel)
+    # With θ frozen, or with a `gram` of its own, it is one kernel and there is nothing to select.
+    plain = isinstance(given, Dictionary) and type(given).gram is Dictionary.gram
+    if not plain or trainable(given).raw_theta is not True:
+        return Dictionary([given])
+    if not np.any(given.theta):
         raise ValueError("`kernel` has every θ at 0. Give at least one term a weight.")
-    return kernel
+    return given
 
 
 def _check_search(dictionary: Dictionary, l1: float | None, search: str, criterion: str) -> None:

@@ -114,8 +114,7 @@ class Forecaster(Stored):
         return f"k = {self.kernel.formula(columns)}\non {units}{', '.join(columns)}"
 
     def __str__(self) -> str:
-        single = is_concrete(self) and self.drift.ndim == 1
-        return self.formula() if single else super().__repr__()
+        return self.formula() if self._is_single(self.drift, 1) else super().__repr__()
 
     __repr__ = __str__
 

@@ -10,10 +10,10 @@ import numpy as np
 from jaxtyping import Array
 
 from ukpjax._door import Schema
+from ukpjax._learn.predictor import Predictor
 from ukpjax._learn.ridge import KernelRidge, ridge_from
 from ukpjax._learn.solution import LeftOut, Solution
 from ukpjax._linalg.batching import batch_map
-from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Dictionary, Kernel
 from ukpjax.kernels._gram import Gram
@@ -52,14 +52,9 @@ def _tried(
     weights = jax.vmap(lambda ridge: solver.factor(shared, ridge).solve(y[held:]))(ridges)
 
     def at(ridge: Array, weights: Array) -> tuple[Array, Array]:
-        whitener = solver.factor(shared, ridge).whitener()
-
-        def of_row(row: Array) -> tuple[Array, Array]:
-            cross = kernel(row[None], x[held:])[0]
-            return matmul(cross, weights), jnp.square(matmul(whitener, cross)).sum()
-
-        mean, explained = jax.lax.map(of_row, x[:held], batch_size=min(held, 250))
-        return y[:held] - mean, jnp.maximum(kernel.diag(x[:held]) - explained, 0) + ridge
+        predictor = Predictor(kernel, x[held:], weights, solver.factor(shared, ridge).whitener())
+        mean, variance = predictor.in_chunks(x[:held])
+        return y[:held] - mean, variance[:, 0] + ridge
 
     return batch_map(at, ridges, weights, entries=len(x) * solver.columns(len(x)))
 

@@ -11,7 +11,8 @@ from jaxtyping import ArrayLike, Float
 
 from ukpjax._door import AnyArray, Schema, check_not_negative, is_concrete
 from ukpjax._learn.ridge import KernelRidge, root
-from ukpjax._learn.trial import padded_stack, unstacked
+from ukpjax._learn.trial import padded_stack
+from ukpjax._linalg.batching import member
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Dictionary, trainable
 
@@ -93,7 +94,7 @@ class Model(Stored):
                 float(c.code_length),
                 float(c.rho_length),
             )
-            for c in (unstacked(stack, i) for i in np.flatnonzero(stack.terms))
+            for c in (member(stack, (i, ...)) for i in np.flatnonzero(stack.terms))
         )
 
     @property
@@ -151,8 +152,7 @@ class Model(Stored):
         )
 
     def __str__(self) -> str:
-        single = is_concrete(self) and self.x_shift.ndim == 1
-        return self.formula() if single else super().__repr__()
+        return self.formula() if self._is_single(self.x_shift, 1) else super().__repr__()
 
     __repr__ = __str__
 

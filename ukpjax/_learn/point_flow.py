@@ -87,7 +87,7 @@ class PointFlow(Stored):
         return moved
 
     def __repr__(self) -> str:
-        if not is_concrete(self) or self.anchors.ndim != 3:
+        if not self._is_single(self.anchors, 3):
             return super().__repr__()
         steps, _, width = self.anchors.shape
         return f"PointFlow({steps:,} steps in {width} dimensions, under {self.kernel})"

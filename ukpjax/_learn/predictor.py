@@ -48,6 +48,15 @@ class Predictor(eqx.Module):
         variance = jnp.maximum(prior - jnp.sum(matmul(self.whitener, cross) ** 2, axis=0), floor)
         return mean, jnp.broadcast_to(variance.reshape(-1, *[1] * (mean.ndim - 1)), mean.shape)
 
+    def in_chunks(self, queries: Float[Array, "q d"]) -> tuple[Array, Any]:
+        """`moments` at any number of rows."""
+        size = self.largest_chunk
+        if len(queries) <= size:
+            return self.moments(queries)
+        chunks = jnp.resize(queries, (-(-len(queries) // size), size, queries.shape[1]))
+        results = lax.map(jax.checkpoint(lambda chunk: self.moments(chunk)), chunks)
+        return jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(queries)], results)
+
     def at(self, rows: Any, shift: Any, scale: Any) -> tuple[Any, Any]:
         """The mean and σ² at `(rows − shift) / scale`, in chunks, and never NaN if concrete.
 
@@ -84,11 +93,5 @@ class Predictor(eqx.Module):
 
 @compiled
 def _in_chunks(predictor: Predictor, queries: Array) -> tuple[tuple[Array, Any], Array]:
-    queries, size = queries.astype(predictor.x.dtype), predictor.largest_chunk
-    if len(queries) <= size:
-        moments = predictor.moments(queries)
-    else:
-        chunks = jnp.resize(queries, (-(-len(queries) // size), size, queries.shape[1]))
-        results = lax.map(jax.checkpoint(lambda chunk: predictor.moments(chunk)), chunks)
-        moments = jax.tree.map(lambda a: a.reshape(-1, *a.shape[2:])[: len(queries)], results)
+    moments = predictor.in_chunks(queries.astype(predictor.x.dtype))
     return moments, jnp.isfinite(jnp.stack(jax.tree.leaves(moments))).all()

@@ -84,11 +84,8 @@ def _from_factors(total: Square, weights: Array, factors: Array, profiles: Any) 
 
 
 def _forward(total: Square, weights: Array, factors: Array, profiles: Any) -> tuple[Square, Any]:
-    return _summed(total, weights, factors, profiles, _squares(factors)), (
-        weights,
-        factors,
-        profiles,
-    )
+    out = _summed(total, weights, factors, profiles, _squares(factors))
+    return out, (weights, factors, profiles)
 
 
 def _backward(terms: Any, slope: Square) -> tuple[Any, ...]:

@@ -88,7 +88,7 @@ class KernelRidge(Stored):
         )
 
     def __repr__(self) -> str:
-        if not is_concrete(self) or self.nugget.ndim:
+        if not self._is_single(self.x, 2):
             return super().__repr__()
         rows, width = self.x.shape
         return f"KernelRidge({self.kernel}, on {rows:,} × {width}, nugget={float(self.nugget):.3g})"
@@ -163,10 +163,8 @@ def kernel_ridge(
         solver = (
             solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
         )
-        what, remedy = (
-            f"An exact solve on the {len(x):,} rows of `x`",
-            "Pass `tol=1e-3`, or call `fit` with `rank=2048`.",
-        )
+        what = f"An exact solve on the {len(x):,} rows of `x`"
+        remedy = "Pass `tol=1e-3`, or call `fit` with `rank=2048`."
         check_memory(solve_memory(solver, len(x), dtype), what, remedy, device_of(x))
     gram, shift = Gram(kernel, without_offset(x, kernel)), offset_of(x, kernel)
     ridge, finite = _solved(solver, gram, y, as_scalar(nugget), shift, schema, flat)
@@ -206,17 +204,9 @@ def ridge_from(
     columns, outputs = y.reshape(len(y), -1), y.shape[1:]
     weights, whitener, norm = factor.posterior(columns)
     shift, float64 = jnp.zeros(support.shape[1], np.float32), bool(y.dtype == np.float64)
-    weights = weights.reshape(len(weights), *outputs)
+    weights, norm = weights.reshape(len(weights), *outputs), norm.reshape(outputs)
     return KernelRidge(
-        kernel,
-        support,
-        weights,
-        whitener,
-        factor.ridge,
-        norm.reshape(outputs),
-        shift,
-        float64,
-        schema,
+        kernel, support, weights, whitener, factor.ridge, norm, shift, float64, schema
     )
 
 

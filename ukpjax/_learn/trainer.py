@@ -19,7 +19,8 @@ from ukpjax._learn.loop import Step, shuffled_rows, train
 from ukpjax._learn.losses import ON_GRAM, Loss, Scalar
 from ukpjax._learn.sparse import training_gram
 from ukpjax._learn.step import FlowState, Optimizer, first_state
-from ukpjax._learn.trial import Slots, Trial, in_slots, unstacked, with_terms
+from ukpjax._learn.trial import Slots, Trial, in_slots, with_terms
+from ukpjax._linalg.batching import member
 from ukpjax._linalg.products import add_diagonal
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Dictionary, trainable
@@ -60,7 +61,7 @@ class Trainer:
         """The trial after each stage of (penalty, steps). Once one term is left it stands still."""
         (slots,) = in_slots([trial])
         reached = jax.device_get(self._start(slots, False, stages))
-        return [eqx.combine(unstacked(reached, 0, i), slots.fixed) for i in range(len(stages))]
+        return [eqx.combine(member(reached, (0, i, ...)), slots.fixed) for i in range(len(stages))]
 
     def refit(self, trials: Sequence[Trial], steps: int, *, close: bool = False) -> list[Trial]:
         """Tune each trial's surviving terms and nugget, with a falling learning rate.
@@ -72,7 +73,7 @@ class Trainer:
             [self._start(slots, True, [(0.0, steps)], close) for slots in groups]
         )
         return [
-            eqx.combine(unstacked(params, i, 0), slots.fixed)
+            eqx.combine(member(params, (i, 0, ...)), slots.fixed)
             for slots, params in zip(groups, reached, strict=True)
             for i in np.flatnonzero(slots.filled)
         ]
@@ -89,7 +90,7 @@ class Trainer:
         larger = dataclasses.replace(self, batch_size=size, losses=losses)
         (slots,) = in_slots([trial], 1)
         reached = jax.device_get(larger._start(slots, True, [(0.0, -(-2 * steps // 3))]))
-        return eqx.combine(unstacked(reached, 0, 0), slots.fixed)
+        return eqx.combine(member(reached, (0, 0, ...)), slots.fixed)
 
     def _start(
         self,
@@ -187,7 +188,7 @@ def _one_of(
     losses: tuple[Loss, Loss], second: Any, kernel: Dictionary, x: Array, y: Array, nugget: Array
 ) -> Scalar:
     """The first or the second loss. Two of ours share the kernel's compiled code."""
-    if all(loss in ON_GRAM for loss in losses):
+    if all(any(loss is ours for ours in ON_GRAM) for loss in losses):  # Others may have no hash.
         # The constant is the intercept's prior; see `solution.left_out`.
         gram = add_diagonal(training_gram(kernel, x) + 1 / len(x), nugget)
         branches = [partial(ON_GRAM[loss], gram, y) for loss in losses]

@@ -133,8 +133,3 @@ def padded_stack(trees: Sequence[Any], size: int) -> Any:
     """Pytrees of one structure as one of NumPy arrays, filled up to `size` with the last."""
     filled = [*trees, *[trees[-1]] * (size - len(trees))]
     return jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
-
-
-def unstacked(stack: Any, *index: Any) -> Any:
-    """One member of a stack of NumPy arrays."""
-    return jax.tree.map(lambda leaf: leaf[(*index, ...)], stack)

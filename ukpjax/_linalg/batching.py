@@ -26,6 +26,7 @@ def count_of(batch: Any) -> int:
 
 
 def member(batch: Any, index: Any) -> Any:
+    """Each array of a pytree at `index`. With `...` last, NumPy gives arrays and never scalars."""
     return jax.tree.map(lambda x: x[index], batch)
 
 
@@ -86,6 +87,20 @@ def looped_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return safe
 
 
+def replicated(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any) -> Any:
+    """`function(*arguments)` on every device of `mesh`, each with all the inputs and results."""
+    if mesh is None:
+        return function(*arguments)
+    arrays, static = eqx.partition(arguments, eqx.is_array)
+    return jax.shard_map(
+        lambda arrays: function(*eqx.combine(arrays, static)),
+        mesh=mesh,
+        in_specs=PartitionSpec(),
+        out_specs=PartitionSpec(),
+        check_vma=False,
+    )(arrays)
+
+
 def spread(function: Callable[[Any, Any], Any], batch: Any, shared: Any, mesh: Mesh | None) -> Any:
     """`function(batch, shared)`, with each device taking a share of the leading axis.
 
@@ -96,14 +111,10 @@ def spread(function: Callable[[Any, Any], Any], batch: Any, shared: Any, mesh: M
         return function(batch, shared)
     count = count_of(batch)
     share = -(-count // mesh.size)
-    arrays, static = eqx.partition(shared, eqx.is_array)
 
-    def on_device(batch: Any, arrays: Any) -> Any:
+    def on_device(batch: Any, shared: Any) -> Any:
         mine = jnp.minimum(lax.axis_index(mesh.axis_names) * share + jnp.arange(share), count - 1)
-        out = function(member(batch, mine), eqx.combine(arrays, static))
+        out = function(member(batch, mine), shared)
         return jax.tree.map(lambda x: lax.all_gather(x, mesh.axis_names, tiled=True)[:count], out)
 
-    whole = PartitionSpec()
-    return jax.shard_map(on_device, mesh=mesh, in_specs=whole, out_specs=whole, check_vma=False)(
-        batch, arrays
-    )
+    return replicated(on_device, mesh, batch, shared)

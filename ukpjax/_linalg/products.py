@@ -26,6 +26,11 @@ def add_diagonal(matrix: Float[Array, "n n"], values: ArrayLike) -> Float[Array,
     return matrix + jnp.where(index[:, None] == index[None, :], column, 0)
 
 
+def with_columns(x: Float[Array, "... d"], count: int) -> Float[Array, "... count"]:
+    """`x`, with columns of zeros added up to `count`."""
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, count - x.shape[-1])])
+
+
 def block_edges(n: int) -> list[int]:
     """Cut `n` rows into at most four bands: more would cost more compile time than they save."""
     count = min(4, max(1, n // _SMALLEST_BLOCK))

@@ -60,7 +60,13 @@ def compiled(
             arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
         shapes = tuple((a.shape, a.dtype) for a in arrays if a is not None)
         first = len(jax.tree.leaves(args[0])) if donate else 0
-        jitted = program(structure, static, platform, hurry, shapes)
+        try:
+            jitted = program(structure, static, platform, hurry, shapes)
+        except TypeError as error:
+            raise ValueError(
+                f"A kernel, loss or optimiser holds something that cannot be compiled ({error}). "
+                "Make its class an `equinox.Module`, or a frozen dataclass."
+            ) from None
         out, rest = jitted(arrays[:first], arrays[first:])
         return eqx.combine(out, rest.structure.unflatten(rest.leaves)) if rest.leaves else out
 

@@ -18,10 +18,8 @@ from jaxtyping import Array, Float
 
 from ukpjax._linalg.batching import looped_on_cpu
 from ukpjax._linalg.devices import assumed_platform, by_platform
-from ukpjax._linalg.factorisations import potrf, potri
+from ukpjax._linalg.factorisations import Square, potrf, potri
 from ukpjax._linalg.products import add_diagonal, block_edges, diagonal, matmul
-
-Square = Float[Array, "n n"]
 
 _TILED_SIZES = range(200, 3000)
 _LARGEST_TILED = 8.0  # Up to this diagonal of A, the digits lost are within A's own rounding.

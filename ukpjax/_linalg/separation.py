@@ -37,10 +37,8 @@ def _separation(e: Array, f: Array | None) -> Array:
     def add_slab(sums: Array, first: Any) -> tuple[Array, None]:
         start = jnp.minimum(first, e.shape[1] - size)  # The last slab overlaps the one before.
         x, y = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (e, other))
-        centre, fresh = (
-            x.mean(axis=0, keepdims=True),
-            start + np.arange(size, dtype=np.uint32)[None] >= first,
-        )
+        centre = x.mean(axis=0, keepdims=True)
+        fresh = start + np.arange(size, dtype=np.uint32)[None] >= first
         x = jnp.where(fresh, x - centre, 0)
         if f is None:
             dots = matmul(x, x.T)

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh
 from jaxtyping import Array, Bool
 
 _CPU_SIZE, _ACCELERATOR_SIZE = 512, 4096  # The first stays in cache; the second fills a device.
@@ -41,7 +41,7 @@ class Sums(NamedTuple):
 
 
 class Tiling(eqx.Module):
-    """Tiles of at most `size` rows. With a `mesh`, passes must run inside `replicated`."""
+    """Tiles of at most `size` rows. With a `mesh`, passes must run inside `batching.replicated`."""
 
     size: int = eqx.field(static=True, default=_CPU_SIZE)
     mesh: Mesh | None = eqx.field(static=True, default=None)
@@ -93,20 +93,6 @@ class Tiling(eqx.Module):
         )
         sums = lax.scan(step, zeros, work)[0]
         return sums if self.mesh is None else lax.psum(sums, self.mesh.axis_names)
-
-    def replicated(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """`function(*arguments)` on every device, which shares only the tiles of its passes."""
-        if self.mesh is None:
-            return function(*arguments)
-        arrays, static = eqx.partition(arguments, eqx.is_array)
-        whole = PartitionSpec()
-        return jax.shard_map(
-            lambda arrays: function(*eqx.combine(arrays, static)),
-            mesh=self.mesh,
-            in_specs=whole,
-            out_specs=whole,
-            check_vma=False,
-        )(arrays)
 
 
 def _added(band: Band, whole: Array, rows: Array) -> Array:

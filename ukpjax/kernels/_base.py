@@ -213,7 +213,7 @@ def factor_text(kernel: Kernel, names: Sequence[str] | None) -> str:
 def _operands(kind: type[Combination], *operands: Any) -> tuple[Kernel, ...]:
     terms: list[Kernel] = []
     for operand in operands:
-        if isinstance(operand, kind):
+        if type(operand) is kind:  # A subclass may have a `gram` of its own.
             terms.extend(operand.terms)
         else:
             terms.append(as_kernel(operand) if callable(operand) else Constant(operand))

@@ -12,15 +12,11 @@ from ukpjax._compare.representations import filled, normalized, unit
 from ukpjax._compare.routes import Route
 from ukpjax._linalg.batching import each_pair
 from ukpjax._linalg.factorisations import svd
-from ukpjax._linalg.products import add_diagonal, matmul, packed, squared_overlap
+from ukpjax._linalg.products import add_diagonal, matmul, packed, squared_overlap, with_columns
 from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers.features import Features, inverse_root
 
 Square = Float[Array, "n n"]
-
-
-def _padded(x: Float[Array, "n d"], columns: int) -> Float[Array, "n columns"]:
-    return jnp.pad(x, ((0, 0), (0, columns - x.shape[1])))
 
 
 def _centred(s: Array, roots: Float[Array, " n"], thin: bool) -> Array:
@@ -139,7 +135,7 @@ class CCA(_OnFeatures):
         # Already orthonormal. Whitening again carries the derivative of the span.
         overlaps = add_diagonal(matmul(basis.T, basis), ~real)
         basis = matmul(basis, inverse_root(overlaps, jnp.zeros((), x.dtype)))
-        return _padded(basis, self.columns), real.sum().astype(x.dtype)
+        return with_columns(basis, self.columns), real.sum().astype(x.dtype)
 
     def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
         return prepared, prepared[1]
@@ -156,7 +152,7 @@ class Procrustes(_OnFeatures):
         x = self._features(x, weights)
         if x.shape[1] > self.columns:  # Wider than tall: rotate into the span of the rows.
             x = matmul(x, svd(x)[2].T)
-        return _padded(x, self.columns)
+        return with_columns(x, self.columns)
 
     def compare(self, e: Any, f: Any) -> Array:
         return each_pair(lambda a, b: safe_sqrt(_aligned_gap(a, b)), e, f)

@@ -20,6 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from ukpjax._linalg.batching import replicated
 from ukpjax._linalg.factorisations import eigh, whitening
 from ukpjax._linalg.krylov import SPARE, refined_eigenvectors
 from ukpjax._linalg.products import diagonal, matmul
@@ -160,7 +161,7 @@ class Deflated(Solver):
         return min(self.rank, n)
 
     def running(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        return self.tiling.replicated(function, *arguments)
+        return replicated(function, self.tiling.mesh, *arguments)
 
     def read(self, gram: Gram) -> Sketch:
         # Any basis near the leading eigenvectors will do, so it is a constant: its own slope would
@@ -189,11 +190,10 @@ class Deflated(Solver):
 
 
 def probes(gram: Gram) -> Float[Array, "n probes"]:
-    """Random signs that depend on the number of rows alone, from one 32-bit hash for each row."""
+    """Random signs that depend on the number of rows alone. A program holds them as bits."""
     bits = np.random.default_rng(0).integers(2**PROBES, size=(len(gram), 1), dtype=np.uint32)
-    return (2 * (jnp.right_shift(bits, np.arange(PROBES, dtype=np.uint32)[None]) & 1)).astype(
-        gram.x.dtype
-    ) - 1
+    ones = jnp.right_shift(bits, np.arange(PROBES, dtype=np.uint32)[None]) & 1
+    return (2 * ones).astype(gram.x.dtype) - 1
 
 
 # GᵀG is diagonal, but its slope is not. These two rules carry that slope without the eigenvectors',

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from ukpjax._linalg.factorisations import cholesky, eigh, invert_triangle, whitening
 from ukpjax._linalg.hashing import index_hash
-from ukpjax._linalg.products import add_diagonal, matmul, symmetric_product
+from ukpjax._linalg.products import add_diagonal, matmul, symmetric_product, with_columns
 from ukpjax.kernels import Linear
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._profiles import safe_sqrt
@@ -148,8 +148,7 @@ class Covariance(_OnFeatures):
 
     def read(self, gram: Gram) -> Features:
         assert isinstance(gram.kernel, Linear)
-        values = gram.weighted(gram.kernel._features(gram.x))
-        values = jnp.pad(values, ((0, 0), (0, self.rank - values.shape[1])))
+        values = with_columns(gram.weighted(gram.kernel._features(gram.x)), self.rank)
         return Features(values, jnp.eye(self.rank, dtype=values.dtype))
 
 

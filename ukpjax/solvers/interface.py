@@ -24,10 +24,7 @@ from ukpjax._linalg.products import matmul
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._profiles import safe_sqrt
-from ukpjax.solvers.smoothers import Dense, Smoother
-
-Scalar = Float[Array, ""]
-Columns = Float[Array, "n k"]
+from ukpjax.solvers.smoothers import Columns, Dense, Scalar, Smoother
 
 _NAMED: dict[str, type["Solver"]] = {}
 

@@ -87,10 +87,8 @@ class Iterative(Solver):
     def within(cls, limit: float | None, n: int, dtype: Any, device: Any, tol: float) -> Self:
         """The solver for `n` rows, with a lower rank if `limit` bytes would not hold it."""
         column, memory = _MATRICES * n * dtype.itemsize, limit or device_memory(device) / 2
-        what, remedy = (
-            f"An iterative solve on {n:,} rows",
-            "Use fewer rows, or `fit` with a low `rank=`.",
-        )
+        what = f"An iterative solve on {n:,} rows"
+        remedy = "Use fewer rows, or `fit` with a low `rank=`."
         check_memory(_LEAST_RANK * column, what, remedy, device, limit)
         # The pass that makes the preconditioner then costs about as much as the steps after it.
         wanted = max(512, 64 * round(math.sqrt(n) / 12))

@@ -137,15 +137,6 @@ class Thin(Smoother):
         sized = jax.vmap(Thin._sized)
         return each_pair(_thin_gap, sized(self), None if others is None else sized(others))
 
-    def padded(self, width: int) -> "Thin":
-        """The same smoother, or stack of them, with `width` columns."""
-        return Thin(
-            jnp.pad(
-                self.factor,
-                [(0, 0)] * (self.factor.ndim - 1) + [(0, width - self.factor.shape[-1])],
-            )
-        )
-
     def _sized(self) -> tuple[Columns, Scalar]:
         return self.factor, squared_overlap(self.factor, self.factor)
 
