@@ -165,7 +165,7 @@ def _small_inverse_factor(a: Square) -> Square:
     Its last row is one number, and leaving that out lets a power of two fit on one thread.
     """
     n = len(a)
-    border = np.eye(n - 1, n, dtype=a.dtype)
+    border: Any = np.eye(n - 1, n, dtype=a.dtype)
     lower = potrf(jnp.block([[a, border.T], [border, 1e6 * border[:, :-1]]]))
     return jnp.vstack(
         [lower[n:, :n], jnp.pad(1 / lower[n - 1 : n, n - 1 : n], ((0, 0), (n - 1, 0)))]
