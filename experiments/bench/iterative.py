@@ -24,7 +24,7 @@ class Config:
     memory_limit: Count
     solve_rows: Count
     preconditioners: tuple[Count, ...]  # The ranks that GPyTorch tries. Its best time counts.
-    tol: Positive = 2e-3
+    tol: Positive = 1e-2  # GPyTorch's default for prediction.
 
 
 def by_gpytorch(x: np.ndarray, y: np.ndarray, nugget: float, tol: float, rank: int) -> np.ndarray:

@@ -24,7 +24,7 @@ from ukpjax.solvers.deflated import PROBES, Deflated
 
 _RANKS = np.array(sorted([*(2**p for p in range(5, 15)), *(3 * 2**p for p in range(5, 13))]))
 _PILOT_ROWS = 256
-_RANK_PER_DIMENSION = 8.0  # For an error of 1e-3 on trained networks. Error falls as rank⁻³.
+_RANK_PER_DIMENSION = 8.5  # For an error of 1e-3 on trained networks. Error falls as rank⁻³.
 _OVERHEAD = 2e9  # Operations for each representation, below which the exact route is as quick.
 _COMPILATION = 2e11  # Operations that take as long as compiling for one more rank.
 

@@ -36,7 +36,7 @@ class _Group(NamedTuple):
 
 
 def tiled_table(
-    whole: Comparison, m: int | None, ranks: np.ndarray, tiling: Tiling, bar: Any
+    whole: Comparison, m: int | None, ranks: np.ndarray, tilings: list[Tiling], bar: Any
 ) -> tuple[Table, Float[Array, "m k L"]]:
     """The table, and how far each of its squares may be off. `ranks` is (representations, L)."""
     members: dict[tuple[int, int], list[int]] = {}
@@ -46,11 +46,11 @@ def tiled_table(
     groups = []
     for some, level in zip(members.values(), levels, strict=True):
         groups.append(
-            jax.block_until_ready(_decomposed(whole.among(some), whole.dtype, level, tiling))
+            jax.block_until_ready(_decomposed(whole.among(some), whole.dtype, level, tilings[0]))
         )
         bar.update(len(some))
     order = tuple(np.argsort(np.concatenate(list(members.values()))).tolist())
-    out = jax.block_until_ready(_compared(whole.route, groups, levels, order, m, tiling))
+    out = jax.block_until_ready(_compared(whole.route, groups, levels, order, m, tilings[1]))
     bar.update(len(order))
     return out
 

@@ -128,9 +128,10 @@ class Tolerance:
         self.highest = max(self.highest, ranks.max())
         if count <= 2 or memory_at(whole, ranks.max(), count) <= budget:
             device = device_of(whole.rows, self.mesh)
-            tiling = Tiling.within(budget / 16 / ranks.size, device, self.mesh)
+            # Decomposing holds one tile, and comparing holds one for each representation and λ.
+            tilings = [Tiling.within(budget / 8 / n, device, self.mesh) for n in (2, ranks.size)]
             with progress_bar(2 * count, f"rank {ranks.max()}", self.progress) as bar:
-                return tiled_table(whole, m, ranks, tiling, bar)
+                return tiled_table(whole, m, ranks, tilings, bar)
 
         def block(rows: np.ndarray, columns: np.ndarray | None = None) -> tuple[Table, Any]:
             some = rows if columns is None else np.concatenate([rows, columns])

@@ -20,7 +20,7 @@ from ukpjax._door import (
     described_examples,
     is_concrete,
 )
-from ukpjax._learn.held_out import TOL, solved_iteratively
+from ukpjax._learn.held_out import LOOSEST_TOL, solved_iteratively
 from ukpjax._learn.losses import Loss, marginal_likelihood, rho
 from ukpjax._learn.model import Model, stacked_path
 from ukpjax._learn.precision import working_dtype
@@ -123,7 +123,7 @@ def fit(
     if rank is not None:
         check_memory(needed, f"A fit of rank {rank:,} to {n:,} rows", "Lower `rank`.", device)
     elif needed > room:
-        iterative = Iterative.within(memory_limit, n, dtype, device, TOL)
+        iterative = Iterative.within(memory_limit, n, dtype, device, LOOSEST_TOL)
         scored = min(_SCORED_ROWS, math.isqrt(int(room) // solve_memory(solver, 1, dtype)))
 
     x_shift, x_scale = shift_and_scale(x, schema.eps)
@@ -160,10 +160,11 @@ def fit(
     if n > batch_size:
         trial = trainer.polished(trial, steps)
     chosen, nugget = trial.settled()
-    if iterative is None:
-        ridge, left_out, sound = solved(solver, chosen, score.x, score.y, np.asarray(nugget))
-    else:
-        ridge, left_out, sound = solved_iteratively(iterative, chosen, *shuffled(n), nugget)
+    ridge, left_out, sound = solved(solver, chosen, score.x, score.y, np.asarray(nugget))
+    if iterative is not None:
+        ridge, left_out, sound = solved_iteratively(
+            iterative, chosen, *shuffled(n), nugget, left_out
+        )
     left_out, sound = jax.device_get((left_out, sound))
     _check_solved(sound)
     if ridge._float64 and device_of(ridge).platform == "cpu":

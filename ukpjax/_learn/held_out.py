@@ -4,6 +4,8 @@ Leave-one-out needs the inverse's diagonal, which an iterative solve does not gi
 held out of a first solve, to choose the ridge and scale the error bars; a second takes them all.
 """
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,15 +21,24 @@ from ukpjax.kernels import Dictionary, Kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.solvers.iterative import MOST_STEPS, Iterative
 
-TOL = 2e-3  # Of the residual. It moves predictions far less than their own error does.
+LOOSEST_TOL = 2.0**-7
+_SHARE = 0.1  # A residual of this share of the model's own error adds half a percent to that.
 _HELD_OUT = 2000  # Enough to set 95% coverage to within 1%.
 _RIDGES = np.array([1.0, 4.0, 32.0])  # Times the trained nugget. They share their passes.
 
 
 def solved_iteratively(
-    solver: Iterative, kernel: Dictionary, x: Array, y: Array, nugget: float
+    solver: Iterative, kernel: Dictionary, x: Array, y: Array, nugget: float, sample: LeftOut
 ) -> Solution:
-    """The fit to shuffled rows, at whichever ridge converges and predicts held-out rows best."""
+    """The fit to shuffled rows, at whichever ridge converges and predicts held-out rows best.
+
+    The errors of an exact fit to a `sample` of them say how small a residual is worth reaching.
+    """
+    error = np.sqrt(np.square(jax.device_get(sample.residuals)).mean(axis=0))
+    worth = _SHARE / 2 * error.min(initial=1, where=error > 0)  # All the rows may halve the error.
+    floor = 0.1 * float(np.finfo(x.dtype).eps) ** (1 / 3)  # About what rounding lets it reach.
+    tol = 2.0 ** round(np.log2(np.clip(worth, floor, LOOSEST_TOL)))  # Each is compiled anew.
+    solver = dataclasses.replace(solver, tol=tol)
     kernel, ridges = kernel.pruned(), (nugget * _RIDGES).astype(x.dtype)
     held = max(min(_HELD_OUT, len(x) // 5), 1)
     residuals, variances = jax.device_get(_tried(solver, kernel, x, y, ridges, held))
