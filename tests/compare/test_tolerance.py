@@ -139,6 +139,12 @@ def test_slopes_hold_where_the_landmarks_are_nearly_dependent(distinct):
     assert by_scale == pytest.approx(oracles.slope(partial(truth, a, 0.03), 3.0, 1.0), rel=1e-3)
 
 
+def test_a_gradient_that_float32_cannot_vouch_for_warns():
+    near = oracles.nearby(A[:30], 1e-6)
+    with pytest.warns(ukpjax.ResolutionWarning, match="may be over `tol`"):
+        jax.grad(ukpjax.distance)(A[:30], near, tol=1e-3)
+
+
 def test_under_jit_there_is_no_square_array_and_a_miss_is_nan():
     program = jax.jit(lambda a, lam: ours(a, lam, 1.0, rank=32))
     assert program(A, 1.0) == pytest.approx(truth(A, 1.0, 1.0), rel=1e-3)

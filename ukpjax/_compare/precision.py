@@ -13,6 +13,7 @@ from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.resolution import Health
 from ukpjax._door import is_concrete, warn
 from ukpjax._linalg.devices import device_memory, device_of, host_device
+from ukpjax._linalg.programs import constant, is_readable
 from ukpjax._linalg.tiles import Tiling
 
 _NOISY = 10  # Rounding adds mostly in quadrature: up to 1% of a distance, it moves it by a tenth.
@@ -92,10 +93,13 @@ def refined(
 
     Accelerators emulate float64 or run it slowly, so that is done on the CPU.
     """
-    if not is_concrete(table):
+    if not (is_concrete(table) or (tol and is_readable(table))):
         return table
-    doubt = doubtful(Table(*jax.device_get(table[:2])), tol)
+    doubt = doubtful(Table(*jax.device_get(constant(table[:2]))), tol)
     if not doubt.any():
+        return table
+    if not is_concrete(table):  # Under `grad`, whose backward pass would not be in float64.
+        warn("Float32 rounding may be over `tol` here. Put `jax.enable_x64()` around the gradient.")
         return table
     host = host_device()
     if host is None or 2 * needed > (device_memory(host) if limit is None else limit):
