@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, Int
 
 from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.hashing import index_hash
-from ukpjax._linalg.products import matmul, symmetric_product
+from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._gram import Gram
@@ -130,7 +130,7 @@ def _add(sums: Sums, batch: tuple[Array, ...], mesh: Mesh | None) -> Sums:
         features = real[:, None] * features.astype(signs.dtype)
         residuals = real * diagonal.astype(signs.dtype) - jnp.square(features).sum(axis=1)
         return Sums(
-            sums.moments + symmetric_product(features.T, features.T)[None],
+            sums.moments + matmul(features.T, features)[None],
             sums.left.at[0, places[:, 0]].add(signs[:, :1] * features),
             sums.right.at[0, places[:, 1]].add(signs[:, 1:] * features),
             sums.residuals.at[0, places[:, 0]].add(signs[:, 0] * residuals),

@@ -69,19 +69,15 @@ def _gap(u: Array, v: Array) -> Array:
     return jnp.where(u == v, 0, u - v)
 
 
-def _summed(term: Any, x: Array, y: Array | None, unroll: int) -> Array:
-    """`Σⱼ term(xⱼ, yⱼ)` for all pairs of rows."""
+@jax.custom_jvp
+def _manhattan(x: Array, y: Array | None) -> Array:
     other = x if y is None else y
 
     def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
-        return total + term(columns[0][:, None], columns[1][None, :]), None
+        return total + jnp.abs(columns[0][:, None] - columns[1][None, :]), None
 
-    return lax.scan(add, jnp.zeros((len(x), len(other)), x.dtype), (x.T, other.T), unroll=unroll)[0]
-
-
-@jax.custom_jvp
-def _manhattan(x: Array, y: Array | None) -> Array:
-    return _summed(lambda u, v: jnp.abs(u - v), x, y, _UNROLLED)
+    zeros = jnp.zeros((len(x), len(other)), x.dtype)
+    return lax.scan(add, zeros, (x.T, other.T), unroll=_UNROLLED)[0]
 
 
 @_manhattan.defjvp
@@ -112,8 +108,18 @@ def _squared(x: Array, y: Array | None) -> Array:
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
 def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
     other = x if y is None else y
+    if x.shape[1] <= _NARROW:
+        return _subtracted(_gap, x.T, other.T)
     if x.shape[1] <= subtracted:
-        return _summed(lambda u, v: jnp.square(_gap(u, v)), x, y, min(x.shape[1], _UNROLLED))
+        # A loop keeps the sum apart from what follows it. Fused, the two are not vectorised.
+        half = -(-x.shape[1] // 2)
+        halves = [
+            jnp.pad(r.T, ((0, x.shape[1] % 2), (0, 0))).reshape(2, half, len(r)) for r in (x, other)
+        ]
+        zeros = jnp.zeros((len(x), len(other)), x.dtype)
+        return lax.scan(
+            lambda total, part: (total + _subtracted(jnp.subtract, *part), None), zeros, halves
+        )[0]
     dots = matmul(x, other.T)
     if y is None:  # Norms read off the same product make the diagonal exactly zero.
         norms = diagonal(dots)[:, None] + diagonal(dots)[None, :]
@@ -122,6 +128,11 @@ def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
     out = norms - 2 * dots
     # What is left of equal rows is rounding, which a square root would magnify.
     return jnp.where(out < 4 * jnp.finfo(out.dtype).eps * norms, 0, out)
+
+
+def _subtracted(gap: Any, columns: Array, others: Array) -> Any:
+    pairs = zip(columns, others, strict=True)
+    return sum(jnp.square(gap(u[:, None], v[None, :])) for u, v in pairs)
 
 
 @_squared_up_to.defjvp

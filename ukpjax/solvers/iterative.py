@@ -91,7 +91,7 @@ class Iterative(Solver):
         remedy = "Use fewer rows, or `fit` with a low `rank=`."
         check_memory(_LEAST_RANK * column, what, remedy, device, limit)
         # The pass that makes the preconditioner then costs about as much as the steps after it.
-        wanted = max(512, 64 * round(math.sqrt(n) / 6))
+        wanted = max(512, 64 * round(math.sqrt(n) / 12))
         tiling = Tiling.within(memory / 16, device)
         return cls(Deflated(min(n, wanted, max(int(memory / column), _LEAST_RANK)), tiling), tol)
 
