@@ -163,10 +163,12 @@ class Nystrom(_OnFeatures):
         n = len(gram)
         if gram.roots is None:
             return gram.x[landmark_rows(n, self.rank)]
-        order, count = jnp.asarray(landmark_rows(n, n)), jnp.count_nonzero(gram.roots)
+        # Without a mask all this is constant, and the compiler would take seconds to work it out.
+        kept = lax.optimization_barrier(gram.roots != 0)
+        order, count = jnp.asarray(landmark_rows(n, n)), kept.sum()
         places = order[jnp.nonzero(order < count, size=self.columns(n))[0]]
         places = jnp.where(jnp.arange(len(places)) < count, places, 0)
-        return gram.x[jnp.nonzero(gram.roots, size=n)[0][places]]
+        return gram.x[jnp.nonzero(kept, size=n)[0][places]]
 
     def read(self, gram: Gram) -> Features:
         landmarks = self.support(gram)
