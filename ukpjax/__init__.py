@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ukpjax._learn.training import Learned, learn_kernel
     from ukpjax.storage import learn_with_checkpoints, load, save
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Candidate",
