@@ -26,6 +26,7 @@ def originals(
     sketch = x @ mixing if isinstance(x, np.ndarray) else jax.device_get(_sketched(x, mixing))
     points = np.rint(np.hstack([sketch, np.clip(y, -1e9, 1e9)]) / _SAME) * _SAME
     distinct, first, places = np.unique(points, axis=0, return_index=True, return_inverse=True)
+    places = places.ravel()  # NumPy 2.0.0 gives a column.
     if _repeat_by_chance(distinct, len(points)):
         order = np.argsort(places, kind="stable")
         return order, np.argsort(order)
