@@ -13,6 +13,7 @@ _FEWEST_ROWS = 10
 _MOST = 0.1  # The share of a column that can be wild.
 _DAMAGE = 150  # What its error in usual errors, times its error in spreads of y, must exceed.
 _HINT = 30  # The same for a row that was fitted, and so hid itself. A fit without it decides.
+_SURE = 4  # An error this many times the bar needs no such damage: it would drown the usual ones.
 _ALIKE = 0.1  # The share of the rows, nearest in prediction, that set the usual error.
 
 
@@ -45,6 +46,7 @@ def wild(y: Targets, mean: Targets, std: Targets, excluded: Marks) -> Marks:
                 excess[i] = z[i] / max(_usual(z[used]), np.quantile(z[near], 0.8) / 1.28)
         # A wild row that was fitted spoils its neighbours' predictions, but less than its own.
         found = (excess > bar) & (excess * errors > np.where(used, _HINT, _DAMAGE) * spread)
+        found |= excess > _SURE * bar
         found &= ~used | (excess >= excess[used].max() / 2)
         if found.mean() <= _MOST:
             marks[rows[found], j] = True
