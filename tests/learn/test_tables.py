@@ -10,6 +10,7 @@ from scipy.stats import qmc
 
 import ukpjax
 from ukpjax import kernels
+from ukpjax._learn.outliers import wild
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -53,6 +54,13 @@ def test_a_wild_target_is_named_and_left_out(clean, value):
         mean, std = fit(pd.DataFrame(X, y.index), y).predict(TEST, return_std=True)
     assert rmse(mean) < 1.25 * rmse(clean[0])
     assert std.mean() == pytest.approx(clean[1].mean(), rel=0.25)
+
+
+@pytest.mark.parametrize(("noise", "rows"), [(0.03, [17]), (0.1, [])])
+def test_a_slip_of_two_spreads_is_wild_only_in_a_nearly_exact_table(noise, rows):
+    mean, slipped = truth(X)[:, None], np.arange(100)[:, None] == 17
+    y = mean + mean.std() * np.where(slipped, 2, noise * NOISE[:, None])
+    assert np.flatnonzero(wild(y, mean, np.ones_like(y), slipped)).tolist() == rows
 
 
 def test_a_heavy_tail_that_the_inputs_explain_is_kept():
@@ -170,6 +178,18 @@ def test_categories_gaps_and_dates_pass_as_they_come(table, tmp_path):
     ukpjax.save(tmp_path / "model", table)
     loaded = ukpjax.load(tmp_path / "model").predict(frame.iloc[:, ::-1], return_std=True)
     np.testing.assert_array_equal(loaded, (mean, std))
+
+
+def test_a_model_put_on_a_device_reads_a_table(table):
+    (frame, y), moved = shop(20, 1), jax.device_put(table)
+    for ask in (
+        lambda model: model.predict(frame.assign(town="elsewhere"), return_std=True),
+        lambda model: model.update(frame[:1], y[:1]).predict(frame),
+        lambda model: model.effect("size"),
+        lambda model: list(model.importances.values()),
+    ):
+        np.testing.assert_allclose(ask(moved), ask(table), atol=0.01)
+    assert "size" in str(moved)
 
 
 def test_what_the_fit_never_saw_widens_the_bars(table):

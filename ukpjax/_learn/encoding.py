@@ -57,7 +57,7 @@ class Encoding(Stored):
 
     def __call__(self, rows: Float[AnyArray, "n d"]) -> Float[AnyArray, "n p"]:
         on_host = isinstance(rows, np.ndarray) and is_concrete(self)
-        return _encoded(self, rows, np) if on_host else _on_device(self, rows, jnp)
+        return _encoded(jax.device_get(self), rows, np) if on_host else _on_device(self, rows, jnp)
 
     def read(self, rows: Any, schema: Schema) -> tuple[Any, Bool[np.ndarray, "n d"] | None]:
         """New rows encoded; and the gaps and levels that the fit knows nothing of, if any."""
@@ -74,8 +74,9 @@ class Encoding(Stored):
                 "are taken as typical values, and widen the standard deviations.",
                 UserWarning,
             )
-        cells, learned = jax.device_get(rows), self.seen & categorical
-        learned[self.flagged] = True
+        cells, seen, flagged = jax.device_get((rows, self.seen, self.flagged))
+        learned = seen & categorical
+        learned[flagged] = True
         guessed = np.isnan(cells) & ~learned | (cells == _unseen(schema)) & categorical
         return self(rows), guessed if guessed.any() else None
 
