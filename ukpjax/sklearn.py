@@ -120,7 +120,7 @@ class KernelFlowRegressor(MultiOutputMixin, RegressorMixin, _KernelFlow):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the kernel and the predictor from `X` (n, d) and `y` (n,) or (n, k)."""
         x, y, options = self._examples(X, y, sample_weight)
-        check_present(y, "y")
+        check_present(y)
         y = as_floats(as_spelled(y, "y"), "y") if is_table(y) else y
         y = _checked_targets(x, y, self, multi_output=True, y_numeric=True)
         with in_float64():
@@ -151,7 +151,7 @@ class KernelFlowClassifier(ClassifierMixin, _KernelFlow):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Learn the kernel and the predictor from `X` (n, d) and labels `y` (n,)."""
         x, y, options = self._examples(X, y, sample_weight)
-        check_present(y, "y")
+        check_present(y)
         check_classification_targets(y := _checked_targets(x, y, self))
         classes, codes = np.unique(y, return_inverse=True)
         with in_float64():

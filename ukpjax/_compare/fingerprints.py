@@ -299,8 +299,6 @@ def _by_block(
 
 
 def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None) -> None:
-    if not len(fps) or (others is not None and not len(others)):
-        raise ValueError("There are no fingerprints to compare. Pass at least one on each side.")
     first = fps[0]
     for i, fp in enumerate([*fps, *(others or ())]):
         if not isinstance(fp, Fingerprint):

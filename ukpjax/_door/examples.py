@@ -54,12 +54,12 @@ def as_examples(x: Any, y: Any) -> tuple[Any, Any]:
     return described_examples(x, y)[:2]
 
 
-def check_present(labels: Any, name: str) -> None:
+def check_present(labels: Any) -> None:
     """Refuse labels of any kind among which one is missing or masked."""
     table = as_table(labels) or array_table(np.asanyarray(labels))
     for i in range(table.width):
-        if (missing := table.column(i, name).missing).any():
+        if (missing := table.column(i, "y").missing).any():
             raise ValueError(
-                f"`{name}` holds NaN, a masked entry or no value, first in "
+                "`y` holds NaN, a masked entry or no value, first in "
                 f"{table.place(int(missing.argmax()), i)}. Drop or fill those rows."
             )

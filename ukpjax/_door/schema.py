@@ -78,11 +78,12 @@ class Schema:
             raise ValueError(f"`column` is {column!r}. Pass {known}an index below {self.width}.")
         return (self.names or ()).index(str(column))
 
-    def rows(self, x: Any, name: str = "x", *, missing: bool = False) -> AnyArray:
+    def rows(self, x: Any, *, missing: bool = False) -> AnyArray:
         """`x` as a float matrix of these columns, matched by name where both sides have names.
 
         With `missing`, a missing value is NaN.
         """
+        name = "x"
         table, numeric = opened(x, name), set(self.kinds) == {"number"}
         if not numeric and not is_concrete(table):
             raise TypeError(f"`{name}` is traced, so it can hold no categories or dates.")

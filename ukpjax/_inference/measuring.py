@@ -28,7 +28,7 @@ from ukpjax._door import (
 )
 from ukpjax._inference.estimates import Estimate
 from ukpjax._inference.subsamples import SMALL, Part, Statistic, Values, limits, subsampled
-from ukpjax._linalg.batching import member
+from ukpjax._linalg.batching import member, rows_at
 from ukpjax._linalg.programs import compiled, is_readable
 from ukpjax.kernels import Linear
 
@@ -52,8 +52,6 @@ _UNREGULARISED = (
     "A CCA weighs directions that few rows span, and jumps as a sample gains or loses them. The "
     "error bar misses that. Use `gulp`, which is CCA with a ridge."
 )
-
-_gathered = compiled(member)
 
 
 class Measured(NamedTuple):
@@ -178,7 +176,7 @@ def ukp(left: Named, right: Named | None, options: dict[str, Any]) -> Measured:
 
 
 def _on(whole: Comparison, rows: AnyArray, keep: AnyArray) -> Comparison:
-    return whole._replace(rows=[_taken(x, rows) for x in whole.rows], mask=keep)
+    return whole._replace(rows=[rows_at(x, rows) for x in whole.rows], mask=keep)
 
 
 @partial(compiled, hurried=True)
@@ -212,16 +210,12 @@ def _other(measure: str, left: Named, right: Named | None, options: dict[str, An
         for rows, keep in parts:
             where = f"An error bar needs `{measure}` on parts of {keep.sum()} rows. "
             try:
-                yield measured([_taken(x, rows) for x in reps], keep, where)
+                yield measured([rows_at(x, rows) for x in reps], keep, where)
             except ValueError as error:
                 raise ValueError(f"{where}{error}") from None
 
     value, keep = measured(reps, mask), _keep(mask, len(reps[0]))
     return Measured(value, statistic, keep, options.get("normalize"), collapses)
-
-
-def _taken(x: AnyArray, rows: AnyArray) -> AnyArray:
-    return x[rows] if isinstance(x, np.ndarray) else _gathered(x, rows)
 
 
 def _keep(mask: AnyArray | None, n: int) -> np.ndarray:

@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from ukpjax._learn.sample import rows_at
+from ukpjax._linalg.batching import rows_at
 from ukpjax.kernels import Columns, Kernel, Linear
 from ukpjax.kernels._levels import OneHot
 

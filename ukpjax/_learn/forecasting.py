@@ -33,7 +33,7 @@ from ukpjax._learn.seasons import Seasonal
 from ukpjax._learn.sparse import Sparse
 from ukpjax._learn.stretches import spread_at
 from ukpjax._linalg.products import matmul
-from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.programs import compiled, without_derivative
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Dictionary
 
@@ -386,18 +386,12 @@ def _without_overflow(results: list[Any]) -> list[np.ndarray]:
     return [np.where(lost[..., None], np.inf, result) for result in results]
 
 
-@jax.custom_jvp
-def _without_derivative(forecast: Array) -> Array:
-    return forecast
-
-
-@_without_derivative.defjvp
-def _refuse_derivative(primals: Any, tangents: Any) -> Any:
-    # The backward pass would run after the float64 scope has closed.
-    raise ValueError(
-        "A forecast is differentiated in 32-bit mode, where its huge weights would not cancel. "
-        "Put `with jax.enable_x64():` around the whole transformed call."
-    )
+# The backward pass would run after the float64 scope has closed.
+_without_derivative = without_derivative(
+    ValueError,
+    "A forecast is differentiated in 32-bit mode, where its huge weights would not cancel. "
+    "Put `with jax.enable_x64():` around the whole transformed call.",
+)
 
 
 def _index(history: Any, series: Series, times: Any, steps: int) -> Any:

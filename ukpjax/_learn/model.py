@@ -192,11 +192,7 @@ class Model(Stored):
         check_key(key)
         check_count(count, "count")
         mean, covariance = self.predict(x, return_cov=True)
-        unit = (
-            np.where(self.y_scale > 0, self.y_scale, 1)
-            if is_concrete(self)
-            else self.y_scale + (self.y_scale == 0)
-        )
+        unit = self.y_scale + (self.y_scale == 0)
         with self._ridge._precision(mean):
             draws = fetched(_draws(key, covariance / unit**2, int(count)))
         return mean[None] + unit * draws

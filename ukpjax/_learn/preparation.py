@@ -9,8 +9,8 @@ from jaxtyping import Bool, Float, Int
 from ukpjax._door import AnyArray, Schema, as_floats, described_weighted, warn
 from ukpjax._learn.copies import originals
 from ukpjax._learn.encoding import Encoding, levels_of
-from ukpjax._learn.sample import rows_at
 from ukpjax._learn.units import shift_and_scale, standardised
+from ukpjax._linalg.batching import rows_at
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._levels import Levels, with_levels
 

@@ -14,12 +14,13 @@ from ukpjax._learn.model import Candidate, Model
 from ukpjax._learn.precision import working_dtype
 from ukpjax._learn.preparation import Prepared
 from ukpjax._learn.ridge import solve_memory
-from ukpjax._learn.sample import Sample, padded_size, rows_at, sample_of, ungrouped
+from ukpjax._learn.sample import Sample, padded_size, sample_of, ungrouped
 from ukpjax._learn.scores import Scorer, parameter_count
 from ukpjax._learn.solution import solved
 from ukpjax._learn.trainer import Trainer
 from ukpjax._learn.trial import Trial
 from ukpjax._learn.units import shift_and_scale
+from ukpjax._linalg.batching import rows_at
 from ukpjax._linalg.devices import check_memory, device_memory, device_of
 from ukpjax.solvers import Cholesky, Iterative, Nystrom, Solver
 

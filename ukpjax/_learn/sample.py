@@ -9,7 +9,7 @@ from jaxtyping import Array, Float
 
 from ukpjax._door import AnyArray
 from ukpjax._learn.precision import working_dtype
-from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.batching import rows_at
 
 
 class Sample(NamedTuple):
@@ -48,16 +48,6 @@ def sample_of(
     rest = [a.astype(working_dtype()) for a in (weighted, np.pad(roots, padding).T, noise)]
     x = rows_at(x, np.resize(rows, size))
     return Sample(*jax.device_put([x.astype(working_dtype()), *rest]))
-
-
-def rows_at(values: Any, rows: np.ndarray) -> Any:
-    """Some rows of a matrix, which stay where they are."""
-    return values[rows] if isinstance(values, np.ndarray) else _gathered(values, rows)
-
-
-@compiled
-def _gathered(values: Array, rows: Any) -> Array:
-    return values[rows]
 
 
 def count_of(roots: Float[Array, " n"]) -> Float[Array, ""]:

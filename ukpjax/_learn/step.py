@@ -18,14 +18,13 @@ from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import trainable
 from ukpjax.kernels._base import Kernel, as_kernel
+from ukpjax.kernels._parameters import LOG_LIMIT
 
 Optimizer: TypeAlias = optax.GradientTransformation
 Objective = Callable[[Kernel, Scalar], Scalar]
 
 ADAM = optax.adam(0.03)
 
-# Kernels clip their log-parameters here, so one that gets this far has run away.
-_LARGEST_LOG = 35.0
 _SMALL = 2.0**-9
 _SLOPES = np.array([1, _SMALL, 2 * _SMALL, 3 * _SMALL])  # Those that the gauges are shown.
 
@@ -254,7 +253,7 @@ def _map_theta(function: Callable[..., Any], *trees: PyTree) -> PyTree:
 
 def _in_range(params: PyTree) -> Array:
     checks = [
-        jnp.all(jnp.abs(leaf) < (_LARGEST_LOG if _name(path).startswith("log_") else jnp.inf))
+        jnp.all(jnp.abs(leaf) < (LOG_LIMIT if _name(path).startswith("log_") else jnp.inf))
         for path, leaf in jax.tree.leaves_with_path(params)
     ]
     return jnp.all(jnp.array(checks, dtype=bool))

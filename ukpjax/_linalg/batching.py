@@ -10,12 +10,14 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.sharding import Mesh, PartitionSpec
 from jaxtyping import Array, Float
 
 from ukpjax._linalg.devices import assumed_platform, by_platform
+from ukpjax._linalg.programs import compiled
 
 _BATCH_ENTRIES = 2**27  # In each working matrix of an accelerator's batch.
 
@@ -28,6 +30,14 @@ def count_of(batch: Any) -> int:
 def member(batch: Any, index: Any) -> Any:
     """Each array of a pytree at `index`. With `...` last, NumPy gives arrays and never scalars."""
     return jax.tree.map(lambda x: x[index], batch)
+
+
+_gathered = compiled(member)
+
+
+def rows_at(values: Any, rows: Any) -> Any:
+    """Some rows of a matrix, which stay on the host or the device that holds it."""
+    return values[rows] if isinstance(values, np.ndarray) else _gathered(values, rows)
 
 
 def stacked(items: Any) -> Any:

@@ -110,6 +110,17 @@ def constant(tree: Any) -> Any:
     )
 
 
+def without_derivative(error: type[Exception], message: str) -> Callable[[Any], Any]:
+    """An identity that raises `error` when it is differentiated."""
+    identity = jax.custom_jvp(lambda x: x)
+
+    @identity.defjvp
+    def refuse(primals: Any, tangents: Any) -> Any:
+        raise error(message)
+
+    return identity
+
+
 @contextlib.contextmanager
 def recording() -> Iterator[list[tuple[Any, ...]]]:
     """Collect `(function, args, kwargs, x64)` for each compiled call on concrete arrays."""

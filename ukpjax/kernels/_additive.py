@@ -36,10 +36,9 @@ class Additive(Stationary):
         return weight / weight.sum()
 
     def _evaluate(self, pairs: Pairs) -> Array:
-        scale = per_column(self.lengthscale, "lengthscale", pairs)
+        scaled = self._scaled(pairs)
         weight = per_column(self.weight, "weight", pairs)[0]
         weight = jnp.broadcast_to(weight, pairs.x.shape[1:])
-        scaled = pairs.anchored.map(lambda rows: rows / scale)
         return _summed(scaled.x, scaled.y, weight / weight.sum())
 
     def _free_numbers(self, n: int) -> float:

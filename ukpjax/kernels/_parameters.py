@@ -12,7 +12,7 @@ from ukpjax._door import as_floats, check_positive, is_concrete
 
 Tree = TypeVar("Tree")
 
-_LOG_LIMIT = 35.0  # About 1e±15: the square of a parameter stays within float32.
+LOG_LIMIT = 35.0  # About 1e±15: the square of a parameter stays within float32.
 
 
 class Frozen(eqx.Module):
@@ -40,7 +40,7 @@ def to_log(value: Any, name: str, *, per_column: bool = True) -> Any:
     if not is_concrete(array):
         return jnp.log(jnp.where(array > 0, array, jnp.nan))
     check_positive(array, name)
-    if np.abs(np.log(array)).max() > _LOG_LIMIT:
+    if np.abs(np.log(array)).max() > LOG_LIMIT:
         raise ValueError(
             f"`{name}` must lie between 1e-15 and 1e15, not {array}. Rescale the data."
         )
@@ -51,7 +51,7 @@ def from_log(leaf: Any) -> Any:
     """The positive parameter that a leaf holds."""
     leaf = unfrozen(leaf)
     xp = jnp if isinstance(leaf, jax.Array) else np
-    return xp.exp(xp.clip(leaf, -_LOG_LIMIT, _LOG_LIMIT))
+    return xp.exp(xp.clip(leaf, -LOG_LIMIT, LOG_LIMIT))
 
 
 def unfrozen(leaf: Any) -> Any:

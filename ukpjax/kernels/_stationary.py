@@ -46,6 +46,11 @@ class Stationary(SharingKernel):
     def lengthscale(self) -> Float[Array, "..."]:
         return from_log(self.log_lengthscale)
 
+    def _scaled(self, pairs: Pairs) -> Pairs:
+        """The rows in units of the lengthscale."""
+        scale = per_column(self.lengthscale, "lengthscale", pairs)
+        return pairs.anchored.map(lambda rows: rows / scale)
+
     def _evaluate_diagonal(self, x: Array) -> Array:
         return jnp.ones(len(x), x.dtype)
 
@@ -58,11 +63,6 @@ class Radial(Stationary):
 
     @abc.abstractmethod
     def _of_squared(self, t: Array) -> Array: ...
-
-    def _scaled(self, pairs: Pairs) -> Pairs:
-        """The rows whose distances are `r`."""
-        scale = per_column(self.lengthscale, "lengthscale", pairs)
-        return pairs.anchored.map(lambda rows: rows / scale)
 
     def _evaluate(self, pairs: Pairs) -> Array:
         return self._of_squared(scaled_squared(pairs, self.lengthscale))
@@ -81,8 +81,7 @@ class Laplace(Stationary):
     def _evaluate(self, pairs: Pairs) -> Array:
         if self.lengthscale.size == 1:
             return jnp.exp(-pairs.manhattan / self.lengthscale.reshape(()))
-        scale = per_column(self.lengthscale, "lengthscale", pairs)
-        return jnp.exp(-pairs.anchored.map(lambda rows: rows / scale).manhattan)
+        return jnp.exp(-self._scaled(pairs).manhattan)
 
 
 class Matern12(Radial):

@@ -43,19 +43,6 @@ __all__ = [
     "svcca",
 ]
 
-_OPTIONS: dict[str, dict[str, Any]] = {
-    "cka": {"kernel": None, "unbiased": False, "normalize": True},
-    "cca": {},
-    "ridge_cca": {"kernel": None, "lam": 1e-2, "normalize": True, "center": False, "cosine": False},
-    "gulp": {"lam": 1e-2, "normalize": True},
-    "procrustes": {},
-    "svcca": {"variance": 0.99},
-    "pwcca": {},
-    "rsa": {"metric": "correlation", "method": "spearman"},
-    "mutual_knn": {"k": 10, "metric": "cosine"},
-    "distance_correlation": {"unbiased": False},
-}
-
 
 def cka(
     a: ArrayLike,
@@ -204,15 +191,21 @@ def pairwise(
     those of `ukpjax.pairwise`. Entry (i, j) has representation i as `a`, which matters to `pwcca`.
     """
     check_choice(measure, "measure", _OPTIONS)
-    if unknown := sorted(options.keys() - _OPTIONS[measure].keys()):
-        raise TypeError(f"`{measure}` has no option `{unknown[0]}`: {list(_OPTIONS[measure])}.")
+    defaults = _OPTIONS[measure]
+    if unknown := sorted(options.keys() - defaults.keys()):
+        raise TypeError(f"`{measure}` has no option `{unknown[0]}`: {list(defaults)}.")
     running: dict[str, Any] = dict(memory_limit=memory_limit, progress=progress, mesh=mesh)
     if measure == "gulp":
         return all_pairs.pairwise(reps, others, kernel=Linear(), mask=mask, **running, **options)
     right = None if others is None else enumerated(others, "others")
-    return _table(
-        measure, enumerated(reps, "reps"), right, mask, _OPTIONS[measure] | options, running
-    )
+    return _table(measure, enumerated(reps, "reps"), right, mask, defaults | options, running)
+
+
+_OPTIONS = {
+    name: {key: value for key, value in globals()[name].__kwdefaults__.items() if key != "mask"}
+    for name in __all__
+    if name != "pairwise"
+}
 
 
 def _one(name: str, a: Any, b: Any, mask: Any, **options: Any) -> Array:

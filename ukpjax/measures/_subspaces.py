@@ -13,6 +13,7 @@ from ukpjax._compare.representations import filled, normalized, unit
 from ukpjax._linalg.batching import each_pair
 from ukpjax._linalg.factorisations import svd
 from ukpjax._linalg.products import add_diagonal, matmul, squared_overlap, with_columns
+from ukpjax._linalg.programs import without_derivative
 from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers.features import inverse_root
 
@@ -144,14 +145,7 @@ def _first_order(x: Array) -> Array:
     return x
 
 
-@jax.custom_jvp
-def _constant(x: Array) -> Array:
-    return x
-
-
-@_constant.defjvp
-def _refuse(primals: Any, tangents: Any) -> Any:
-    raise TypeError("`procrustes`, `svcca` and `pwcca` have first derivatives only.")
-
-
+_constant = without_derivative(
+    TypeError, "`procrustes`, `svcca` and `pwcca` have first derivatives only."
+)
 _first_order.defjvp(lambda primals, tangents: (_constant(*primals), tangents[0]))
