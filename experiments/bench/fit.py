@@ -31,10 +31,8 @@ class Config:
 
 def timed(method: Any, *args: Any, **options: Any) -> dict[str, Any]:
     """The scores from one call of `method` with nothing compiled, and its time and memory."""
-    scores: dict[str, Any] = {}
     jax.clear_caches()
-    with timing.peak_memory() as peak:
-        seconds = timing.measure(lambda: scores.update(method(*args, **options)), repeats=0).first
+    scores, seconds, peak = timing.once(lambda: method(*args, **options))
     return scores | {"seconds": seconds, "peak_bytes": peak.total}
 
 

@@ -78,13 +78,11 @@ def run(config: Config, out: Output) -> dict[str, Any]:
     }
     print(f"One solve on {len(x):,} rows at nugget {nugget:.2g}, from a cold start")
     for name, solve in solves.items():
-        found = []
-        with timing.peak_memory() as peak:
-            seconds = timing.measure(lambda s=solve, f=found: f.append(s()), repeats=0).first
+        weights, seconds, peak = timing.once(solve)
         row = {
             "seconds": seconds,
             "added_bytes": peak.added,
-            "residual": residual(x, y, nugget, found[0]),
+            "residual": residual(x, y, nugget, weights),
         }
         print(
             f"  {name:24}{seconds:8.1f} s {peak.added / 1e6:7.0f} MB   "

@@ -23,12 +23,8 @@ class Config:
 
 
 def measured(a: np.ndarray, b: np.ndarray, tol: float) -> dict[str, float]:
-    found = []
-    with timing.peak_memory() as peak:
-        took = timing.measure(
-            lambda: found.append(float(ukpjax.distance(a, b, tol=tol))), repeats=0
-        )
-    return {"distance": found[0], "seconds": took.first, "process_peak_bytes": peak.total}
+    distance, seconds, peak = timing.once(lambda: float(ukpjax.distance(a, b, tol=tol)))
+    return {"distance": distance, "seconds": seconds, "process_peak_bytes": peak.total}
 
 
 def run(config: Config, out: Output) -> dict[str, Any]:

@@ -34,15 +34,10 @@ def published_seconds(reps: list[np.ndarray], lam: float, first_pair: float) -> 
 
 def run(config: Config, out: Output) -> dict[str, Any]:
     reps = random_layers(config.models, config.rows, config.width, config.seed)
-    kept: list[Any] = []
-    with timing.peak_memory() as peak:
-        ours = timing.measure(
-            lambda: kept.append(
-                np.asarray(ukpjax.pairwise(reps, lam=config.lam, memory_limit=config.memory_limit))
-            ),
-            repeats=0,
-        ).first
-    baseline = published_seconds(reps, config.lam, kept[0][0, 1])
+    distances, ours, peak = timing.once(
+        lambda: np.asarray(ukpjax.pairwise(reps, lam=config.lam, memory_limit=config.memory_limit))
+    )
+    baseline = published_seconds(reps, config.lam, distances[0, 1])
     print(
         f"All pairs of {config.models} × {config.rows} × {config.width}\n"
         f"  published, extrapolated: {baseline:.0f} s\n"

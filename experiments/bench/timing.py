@@ -69,11 +69,16 @@ def measure(call: Callable[[], Any], *, repeats: int = 3) -> Timing:
     return _measure_in_turn({"call": call}, repeats)["call"]
 
 
+def once(call: Callable[[], Any]) -> tuple[Any, float, Peak]:
+    """What one ``call()`` returns, its seconds and its memory."""
+    with peak_memory() as peak:
+        result, seconds = _timed(call)
+    return result, seconds, peak
+
+
 def first_and_warm(call: Callable[[], Any]) -> tuple[Any, float, float]:
     """What ``call()`` returns, and the seconds that it takes the first time and afterwards."""
-    results = []
-    first = _seconds(lambda: results.append(call()) or results)
-    return results[0], first, _turn(call)
+    return *_timed(call), _turn(call)
 
 
 def compare(
@@ -102,8 +107,7 @@ def compare(
 def _measure_in_turn(calls: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, Timing]:
     first, added = {}, {}
     for name, call in calls.items():
-        with peak_memory() as peak:
-            first[name] = _seconds(call)
+        first[name], peak = once(call)[1:]
         added[name] = peak.added
     # Rounds take the calls in turn, so that a change in the machine's load falls on all alike.
     rounds = [{name: _turn(call) for name, call in calls.items()} for _ in range(repeats)]
@@ -116,13 +120,12 @@ def _measure_in_turn(calls: Mapping[str, Callable[[], Any]], repeats: int) -> di
 
 def _turn(call: Callable[[], Any]) -> float:
     """The median over a burst, as in a loop: LAPACK's threads spin on after the previous turn."""
-    times = [_seconds(call)]
+    times = [_timed(call)[1]]
     while sum(times) < _BURST:
-        times.append(_seconds(call))
+        times.append(_timed(call)[1])
     return statistics.median(times)
 
 
-def _seconds(call: Callable[[], Any]) -> float:
+def _timed(call: Callable[[], Any]) -> tuple[Any, float]:
     start = time.perf_counter()
-    jax.block_until_ready(call())
-    return time.perf_counter() - start
+    return jax.block_until_ready(call()), time.perf_counter() - start

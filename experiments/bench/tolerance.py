@@ -33,13 +33,10 @@ class Config:
 def cold(reps: list[np.ndarray], **options: Any) -> tuple[np.ndarray, float, list[int]]:
     """`pairwise` with nothing compiled: its result, its time, and each decomposition's rank."""
     jax.clear_caches()
-    found = []
     with programs.recording() as calls:
-        seconds = timing.measure(
-            lambda: found.append(np.asarray(ukpjax.pairwise(reps, **options))), repeats=0
-        ).first
+        distances, seconds, _ = timing.once(lambda: np.asarray(ukpjax.pairwise(reps, **options)))
     groups = [args for function, args, *_ in calls if function.__name__ == "_decomposed"]
-    return found[0], seconds, [max(args[2]) for args in groups for _ in args[0].rows]
+    return distances, seconds, [max(args[2]) for args in groups for _ in args[0].rows]
 
 
 def product_seconds(rows: int, width: int, ranks: list[int]) -> float:

@@ -116,7 +116,7 @@ def _trained(config: Config, out: Output) -> tuple[dict[str, list[dict[str, Any]
     def train(seed: int, images: int) -> dict[str, Any]:
         model = networks.MLP([x.shape[1], *[config.width] * config.depth, 10], seed=seed)
         rows = networks.batches(images, steps=config.steps, batch_size=100, seed=seed)
-        model = jax.device_get(_fitted(model, *on_device(), rows))
+        model = jax.device_get(networks.fitted(model, *on_device(), rows, 1e-3))
         layers = [x[most:]]
         for weight, bias in zip(model.weights[:-1], model.biases[:-1], strict=True):
             layers.append(np.maximum(layers[-1] @ weight + bias, 0))
@@ -133,14 +133,6 @@ def _trained(config: Config, out: Output) -> tuple[dict[str, list[dict[str, Any]
         for group, counts in {"seeds": [most] * config.models, "sizes": sizes}.items()
     }
     return groups, y[most:]
-
-
-@jax.jit
-def _fitted(model: networks.MLP, x: jax.Array, y: jax.Array, rows: jax.Array) -> networks.MLP:
-    def loss(model: networks.MLP, batch: jax.Array) -> jax.Array:
-        return networks.cross_entropy(model(x[batch]), y[batch])
-
-    return networks.minimise(loss, model, rows, 1e-3)
 
 
 def _behaviour(nets: list[Any], labels: np.ndarray, n: int) -> tuple[dict[str, Any], np.ndarray]:

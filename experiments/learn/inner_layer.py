@@ -84,16 +84,10 @@ def _train(
     nugget: float,
     learning_rate: float,
 ) -> networks.MLP:
-    optimizer = optax.adam(optax.cosine_decay_schedule(learning_rate, len(rows)))
-
     def loss(model: networks.MLP, batch: Array) -> Array:
         features = model.features(x[batch])
         penalty = _layer_rho(features, labels[batch], nugget)
         return networks.cross_entropy(model.head(features), labels[batch]) + weight * penalty
 
-    def step(carry: tuple[Any, Any], batch: Array) -> tuple[tuple[Any, Any], None]:
-        model, state = carry
-        updates, state = optimizer.update(jax.grad(loss)(model, batch), state)
-        return (optax.apply_updates(model, updates), state), None
-
-    return jax.lax.scan(step, (model, optimizer.init(model)), rows)[0][0]
+    falling = optax.cosine_decay_schedule(learning_rate, len(rows))
+    return networks.minimise(loss, model, rows, falling)

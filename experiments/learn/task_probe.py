@@ -15,7 +15,7 @@ from scipy.spatial.distance import pdist
 
 import ukpjax
 from experiments import Count, NonNegative, Output, Positive
-from experiments.shared import datasets
+from experiments.shared import datasets, oracles
 from experiments.shared.zoo import Zoo, train_zoo
 from ukpjax import kernels, measures
 
@@ -35,7 +35,8 @@ class Config:
 
 
 def run(config: Config, out: Output) -> dict[str, Any]:
-    teacher, *reps = map(_normalised, train_zoo(config.zoo, config.seed, out)[0].values())
+    layers = train_zoo(config.zoo, config.seed, out)[0].values()
+    teacher, *reps = (oracles.normalized(layer).astype(np.float32) for layer in layers)
     images = datasets.images(config.zoo.data, config.zoo.folder)[0][-config.zoo.held_out :]
     left = np.linalg.svd(images - images.mean(axis=0), full_matrices=False)[0]
     y = left[:, : config.components] * len(images) ** 0.5
@@ -86,8 +87,3 @@ def run(config: Config, out: Output) -> dict[str, Any]:
     axes[0].set_ylabel("disagreement on the task")
     out.figure("disagreement", figure)
     return {"kernel": str(learned), "lam": lam, "task_rmse": errors, "spearman": spearman}
-
-
-def _normalised(rep: np.ndarray) -> np.ndarray:
-    """Centred, with mean squared row norm 1: what UKP's kernel sees by default."""
-    return (rep - rep.mean(axis=0)) / np.sqrt(rep.var(axis=0).sum())

@@ -64,11 +64,14 @@ def train(
 ) -> MLP:
     """Minimise cross-entropy with Adam. Compiles once for each architecture and data size."""
     rows = batches(np.shape(x)[0], steps=steps, batch_size=batch_size, seed=seed)
-    return _train(model, x, y, rows, learning_rate)
+    return fitted(model, x, y, rows, learning_rate)
 
 
 def minimise(
-    loss: Callable[[MLP, Array], Array], model: MLP, rows: Array, learning_rate: float
+    loss: Callable[[MLP, Array], Array],
+    model: MLP,
+    rows: Array,
+    learning_rate: optax.ScalarOrSchedule,
 ) -> MLP:
     """One Adam step on ``loss(model, batch)`` for each batch in ``rows``. Call it under jit."""
     optimizer = optax.adam(learning_rate)
@@ -82,7 +85,9 @@ def minimise(
 
 
 @jax.jit
-def _train(model: MLP, x: Array, y: Array, rows: Array, learning_rate: float) -> MLP:
+def fitted(model: MLP, x: Array, y: Array, rows: Array, learning_rate: float) -> MLP:
+    """``model`` after a step on the cross-entropy of each batch in ``rows``."""
+
     def loss(model: MLP, batch: Array) -> Array:
         return cross_entropy(model(x[batch]), y[batch])
 

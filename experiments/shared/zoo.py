@@ -62,8 +62,8 @@ def train_zoo(zoo: Zoo, seed: int, out: Output) -> tuple[dict[str, np.ndarray], 
             learning_rate=zoo.learning_rate,
             seed=seed,
         )
-        features, accuracy = _evaluate(model, x_test, y_test)
-        return {"features": features, "accuracy": accuracy}
+        accuracy = networks.accuracy(model, x_test, y_test)
+        return {"features": networks.features(model, x_test), "accuracy": accuracy}
 
     activations, accuracies = {}, {}
     for i, (width, depth) in enumerate(tqdm(zoo.shapes, "networks", disable=None)):
@@ -72,9 +72,3 @@ def train_zoo(zoo: Zoo, seed: int, out: Output) -> tuple[dict[str, np.ndarray], 
         trained = out.cached(f"network {name}", work, uses=["zoo", "seed"])
         activations[name], accuracies[name] = trained["features"], trained["accuracy"]
     return activations, accuracies
-
-
-@jax.jit
-def _evaluate(model: networks.MLP, x: jax.Array, y: jax.Array) -> tuple[jax.Array, jax.Array]:
-    features = model.features(x)
-    return features, (model.head(features).argmax(axis=1) == y).mean()
