@@ -49,6 +49,15 @@ def test_it_finds_the_true_terms_and_prints_them(model):
     assert "[unused]" not in text
 
 
+def test_a_few_columns_of_many_are_worth_their_lengthscales():
+    x, noise = np.split(np.random.default_rng(0).normal(size=(1200, 41)), [40], axis=1)
+    signal = 2 * np.sin(1.5 * x[:, 0]) + x[:, 1] * x[:, 2] + x[:, 3]
+    y = signal + noise[:, 0]
+    mean, std = fit(x[:200], y[:200], key=KEY).predict(x[200:], return_std=True)
+    assert np.sqrt(np.mean((mean - signal[200:]) ** 2)) < 1.1  # The best line has 1.5.
+    assert 0.92 < np.mean(np.abs(mean - y[200:]) < 1.96 * std) < 0.99
+
+
 def test_intervals_cover_new_observations(model):
     mean, std = model.predict(TEST, return_std=True)
     observed = truth(TEST) + 0.1 * np.random.default_rng(1).normal(size=len(TEST))

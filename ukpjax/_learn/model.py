@@ -50,7 +50,8 @@ class Candidate(Stored):
         l1: The penalty at which the subset appeared on the L1 path; None if it is not on it.
         terms: How many terms it has.
         code_length: −log p(y | K, noise) + (p/2)·log n in nats, for standardised y, where p
-            counts the terms' weights and trainable parameters.
+            counts the terms' weights and trainable parameters. Those of a column that hardly
+            matters count for less.
         rho_length: ρ + (terms/2)·log n, the criterion printed as equation 13 of the MDL paper.
     """
 

@@ -19,8 +19,10 @@ from ukpjax._learn.sparse import Sparse
 from ukpjax._learn.trial import Slots, Trial, in_slots
 from ukpjax._linalg.batching import batch_map
 from ukpjax._linalg.programs import compiled
-from ukpjax.kernels import Dictionary
+from ukpjax.kernels import Additive, Dictionary
 from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._parameters import Frozen
+from ukpjax.kernels._stationary import Stationary
 from ukpjax.solvers import Cholesky, Solver
 
 _RATIO = 10**0.25  # Between the ridges at which a thin solver's code length is tried.
@@ -44,7 +46,8 @@ class Scorer:
         candidates = []
         for trial, (nats, rho, nugget) in zip(trials, scores, strict=False):
             kernel, terms = trial.settled()[0], int(trial.support.sum())
-            lengths = nats + price * parameter_count(kernel, self.rows), rho + price * terms
+            count = parameter_count(kernel, self.rows) - _spared(kernel, self.rows)
+            lengths = nats + price * count, rho + price * terms
             candidates.append(Candidate(kernel, nugget, None, terms, *map(float, lengths)))
         return candidates
 
@@ -53,6 +56,23 @@ def parameter_count(kernel: Dictionary, n: int) -> float:
     """One weight for each surviving term, plus the numbers that describe the term."""
     terms = [term for term, theta in zip(kernel.terms, kernel.theta, strict=True) if theta]
     return len(terms) + sum(term._free_numbers(n) for term in terms)
+
+
+def _spared(kernel: Dictionary, n: int) -> float:
+    """The numbers saved by writing each column's lengthscale only as precisely as it matters.
+
+    A column takes one bit to say whether it is read, and digits by its share of the distance. At
+    full price a wide table cannot afford to ignore columns; with no bit, noise would be fitted.
+    """
+    saved, terms = 0.0, [t for t, theta in zip(kernel.terms, kernel.theta, strict=True) if theta]
+    for part in jax.tree.leaves(terms, is_leaf=lambda a: isinstance(a, Stationary | Frozen)):
+        if isinstance(part, Stationary) and not isinstance(part, Additive):
+            logs = part.log_lengthscale
+            if not isinstance(logs, Frozen) and logs.size > 1:
+                shares = np.exp(2 * (logs.min() - np.asarray(logs, float)))
+                nats = np.log(2) + np.log1p(n * (shares / shares.sum()) ** 2) / 2
+                saved += max(logs.size - nats.sum() / (np.log(n) / 2), 0)
+    return saved
 
 
 @partial(compiled, hurried=True)
