@@ -64,3 +64,20 @@ def test_the_programs_of_all_functions_are_bounded_together(monkeypatch, compila
     assert len(compilations) == 3
     assert int(second(np.ones(2))) == 3
     assert len(compilations) == 4
+
+
+@pytest.mark.parametrize("float64", [False, True])
+def test_a_program_begun_ahead_is_compiled_once_and_run_only_when_called(float64, compilations):
+    ran = []
+
+    @programs.compiled
+    def doubled(x):
+        jax.debug.callback(lambda: ran.append(True))
+        return 2 * x
+
+    with jax.enable_x64(float64):
+        with programs.ahead():
+            assert doubled(np.ones(3)) is None
+        assert doubled(np.ones(3)).tolist() == [2, 2, 2]
+    jax.effects_barrier()
+    assert len(ran) == sum("doubled" in name for name in compilations) == 1

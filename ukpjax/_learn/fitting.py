@@ -31,6 +31,7 @@ from ukpjax._learn.search import CRITERIA, Search, most_candidates
 from ukpjax._learn.step import Optimizer, check_optimizer
 from ukpjax._learn.trainer import are_ours
 from ukpjax._learn.trial import first_trial
+from ukpjax._linalg.programs import ahead
 from ukpjax._progress import progress_bar
 from ukpjax.kernels import Dictionary, Kernel, trainable
 from ukpjax.kernels._base import as_kernel
@@ -147,7 +148,12 @@ def fit(
             searcher = Search(
                 trainer, score, screen, steps, criterion, bar, thorough=given is not None
             )
-            searcher.run(first_trial(dictionary, screen.sample.x, rows.n, rows.noise), search, l1)
+            start = first_trial(dictionary, screen.sample.x, rows.n, rows.noise)
+            with ahead():
+                trainer.rehearse(start)
+                score.start([start])
+                rows.solved(start)
+            searcher.run(start, search, l1)
             winner, trial = searcher.best
             check_solved(np.isfinite(winner.code_length))
             size = most_candidates(len(dictionary.terms), search if l1 is None else None)

@@ -16,7 +16,7 @@ from ukpjax._learn.preparation import Prepared
 from ukpjax._learn.ridge import solve_memory
 from ukpjax._learn.sample import Sample, padded_size, sample_of, ungrouped
 from ukpjax._learn.scores import Scorer, parameter_count
-from ukpjax._learn.solution import solved
+from ukpjax._learn.solution import Solution, solved
 from ukpjax._learn.trainer import Trainer
 from ukpjax._learn.trial import Trial
 from ukpjax._learn.units import shift_and_scale
@@ -110,11 +110,15 @@ class Round:
         score = Scorer(self.layout.solver, self.scored, min(self.n, size))
         return score, Scorer(Cholesky(), few, min(self.n, len(few.x)))
 
+    def solved(self, trial: Trial) -> Solution:
+        kernel, nuggets = trial.settled()
+        return solved(self.layout.solver, kernel, self.scored, nuggets)
+
     def outcome(self, trial: Trial, path: Candidate, *, varying: bool) -> Outcome:
         """The last solve and its error bars; with `varying`, they follow the noise."""
         table, (solver, _, _, iterative), k = self.table, self.layout, self.y.shape[1]
         kernel, nuggets = trial.settled()
-        ridge, left_out, sound = solved(solver, kernel, self.scored, nuggets)
+        ridge, left_out, sound = self.solved(trial)
         if iterative is not None:
             whole = self.sample(self.n)
             ridge, left_out, sound = solved_iteratively(

@@ -39,9 +39,7 @@ class Scorer:
 
     def __call__(self, trials: Sequence[Trial]) -> list[Candidate]:
         """A candidate for each trial, with infinite lengths if no ridge made its solve succeed."""
-        n = len(self.sample.x)
-        size = 1 if n * self.solver.columns(n) > _FILLS_A_DEVICE else None
-        groups = [_scores(self.solver, slots, self.sample) for slots in in_slots(trials, size)]
+        groups = self.start(trials)
         scores, price = np.concatenate(jax.device_get(groups)).tolist(), np.log(self.rows) / 2
         candidates = []
         for trial, (nats, rho, nugget) in zip(trials, scores, strict=False):
@@ -50,6 +48,11 @@ class Scorer:
             lengths = nats + price * count, rho + price * terms
             candidates.append(Candidate(kernel, nugget, None, terms, *map(float, lengths)))
         return candidates
+
+    def start(self, trials: Sequence[Trial]) -> list[Array]:
+        n = len(self.sample.x)
+        size = 1 if n * self.solver.columns(n) > _FILLS_A_DEVICE else None
+        return [_scores(self.solver, slots, self.sample) for slots in in_slots(trials, size)]
 
 
 def parameter_count(kernel: Dictionary, n: int) -> float:

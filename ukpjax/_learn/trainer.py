@@ -64,6 +64,11 @@ class Trainer:
     losses: tuple[Loss, Loss]
     optimizer: Optimizer | None
 
+    def rehearse(self, trial: Trial) -> None:
+        """Call the program for no steps, and without drawing a seed."""
+        spare = dataclasses.replace(self, rng=np.random.default_rng(0))
+        spare._start(*in_slots([trial]), _PATH, [])
+
     def flow(self, trial: Trial, stages: Sequence[tuple[float, int]]) -> list[Trial]:
         """The trial after each stage of (penalty, steps). Once one term is left it stands still."""
         (slots,) = in_slots([trial])

@@ -5,6 +5,7 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -24,6 +25,8 @@ KEPT_IN_ALL = 128
 _latest: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
+_ahead: ContextVar[bool] = ContextVar("ahead", default=False)
+_begun: weakref.WeakKeyDictionary[Any, Future[None]] = weakref.WeakKeyDictionary()
 
 
 def compiled(
@@ -61,7 +64,7 @@ def compiled(
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
             platform = device_of(arrays, mesh).platform
             hurry = hurried and platform == "cpu"
-            if (calls := _calls.get()) is not None:
+            if (calls := _calls.get()) is not None and not _ahead.get():
                 calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"]))
             arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
         shapes = tuple((a.shape, a.dtype) for a in arrays if a is not None)
@@ -75,10 +78,39 @@ def compiled(
             ) from None
         if concrete:
             _mark_used(jitted)
+            if _ahead.get():
+                return _begin(jitted, arrays[:first], arrays[first:])
+            if (begun := _begun.pop(jitted, None)) is not None:
+                wait([begun])  # If it failed, the call fails in the same way.
         out, rest = jitted(arrays[:first], arrays[first:])
         return eqx.combine(out, rest.structure.unflatten(rest.leaves)) if rest.leaves else out
 
     return call
+
+
+@contextlib.contextmanager
+def ahead() -> Iterator[None]:
+    """In here a compiled call returns None, having begun to compile for the same call made later.
+
+    XLA then compiles side by side, while this thread traces the next program or runs the first.
+    """
+    token = _ahead.set(True)
+    try:
+        yield
+    finally:
+        _ahead.reset(token)
+
+
+def _begin(jitted: Any, *arguments: Any) -> None:
+    lowered, x64 = jitted.lower(*arguments), jax.config.values["jax_enable_x64"]
+
+    def compile_it() -> None:
+        with jax.enable_x64(x64):  # Each thread has its own setting.
+            lowered.compile()
+
+    pool = ThreadPoolExecutor(1)
+    _begun[jitted] = pool.submit(compile_it)
+    pool.shutdown(wait=False)
 
 
 def _mark_used(jitted: Any) -> None:
