@@ -106,9 +106,9 @@ class Trainer:
             not blended or trial.settled()[1].min() < 1e-5
         )
         if self.rows <= _POOL * self.batch_size and not exact:
-            return self.refit(
-                [trial], 2 * steps, close=self.sample.x.shape[1] <= _CLOSE_WIDTH, phase=phase
-            )[0]
+            # A batch of most of the rows has its neighbours, and would only lose the outlying rows.
+            close = self.sample.x.shape[1] <= _CLOSE_WIDTH and self.rows > 2 * self.batch_size
+            return self.refit([trial], 2 * steps, close=close, phase=phase)[0]
         size, losses = _POOL * self.batch_size, (self.losses[1], self.losses[1])
         larger = dataclasses.replace(self, batch_size=size, losses=losses)
         (slots,) = in_slots([trial], 1)
