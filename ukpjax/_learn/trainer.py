@@ -66,8 +66,8 @@ class Trainer:
 
     def rehearse(self, trial: Trial) -> None:
         """Call the program for no steps, and without drawing a seed."""
-        spare = dataclasses.replace(self, rng=np.random.default_rng(0))
-        spare._start(*in_slots([trial]), _PATH, [])
+        (slots,) = in_slots([trial])
+        dataclasses.replace(self, rng=np.random.default_rng(0))._start(slots, _PATH, [])
 
     def flow(self, trial: Trial, stages: Sequence[tuple[float, int]]) -> list[Trial]:
         """The trial after each stage of (penalty, steps). Once one term is left it stands still."""
