@@ -183,6 +183,17 @@ def test_a_subclass_of_a_sum_keeps_its_gram_in_a_longer_sum():
     np.testing.assert_allclose((Doubled([K.Gaussian()]) + 1.0)(X), 2 * K.Gaussian()(X) + 1, 1e-6)
 
 
+@pytest.mark.parametrize("hold", [K.freeze, lambda kernel: kernel])
+def test_a_subclass_of_a_dictionary_keeps_its_gram_when_pruned(hold):
+    class Doubled(K.Dictionary):
+        def gram(self, x, y):
+            return 2 * super().gram(x, y)
+
+    pruned = hold(Doubled([K.Linear(), K.Gaussian()], [0.0, 3.0])).pruned()
+    assert len(pruned.terms) == 1
+    np.testing.assert_allclose(pruned(X), 18 * gaussian(X, X, 1.0), atol=1e-4)
+
+
 def test_a_function_without_a_hash_is_refused_with_a_remedy():
     class Unhashable(list):
         def __call__(self, x, y):

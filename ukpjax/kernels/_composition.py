@@ -137,10 +137,15 @@ class Dictionary(Combination):
         """The same kernel without its dropped terms, which then cost nothing. Not for jit."""
         theta = np.asarray(self.theta)
         kept = np.flatnonzero(theta) if theta.any() else np.array([0])
-        result = Dictionary([self.terms[i] for i in kept], theta[kept])
-        if isinstance(self.raw_theta, Frozen):
-            return eqx.tree_at(lambda k: k.raw_theta, result, replace_fn=Frozen)
-        return result
+        weights = stored(theta[kept], "theta")
+        return eqx.tree_at(  # A subclass keeps its type, and so its `gram`.
+            lambda k: (k.terms, k.raw_theta),
+            self,
+            (
+                tuple(self.terms[i] for i in kept),
+                Frozen(weights) if isinstance(self.raw_theta, Frozen) else weights,
+            ),
+        )
 
     def _combine(self, values: list[Array]) -> Array:
         return reduce(jnp.add, map(_weighted, self.theta**2, values))

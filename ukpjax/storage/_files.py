@@ -83,7 +83,9 @@ def load(path: PathLike, *, template: Any = None) -> Any:
         raise ValueError(
             f"{path} holds {error}, which this version of ukpjax does not know. Upgrade ukpjax."
         ) from None
-    except (TypeError, AttributeError, ValueError) as error:
+    except ValueError as error:  # A `Reference` is factored anew, which this device may not hold.
+        raise ValueError(f"{path} is damaged, or cannot be rebuilt here: {error}") from None
+    except (TypeError, AttributeError) as error:
         raise ValueError(f"{path} is damaged: its description is not valid ({error}).") from None
 
 
