@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import wait
 from pathlib import Path
 
 # Workers, subprocesses and later runs share their compilations. Idle BLAS threads would spin.
@@ -8,6 +9,15 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import jax
 import pytest
+
+from ukpjax._linalg import programs
+
+
+@pytest.fixture(autouse=True)
+def _no_compilation_outlasts_its_test():
+    """A `fit` that raises leaves some running, which the next test would count as its own."""
+    yield
+    wait(list(programs._begun.values()))
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 
 import ukpjax
 from ukpjax import kernels
-from ukpjax._linalg import batching
+from ukpjax._linalg import batching, programs
 from ukpjax._linalg.programs import recording
 
 KEY = jax.random.key(0)
@@ -48,6 +48,7 @@ def fitted(column, x=X):
 
 @pytest.fixture(scope="module")
 def first():
+    programs._hurry()  # Once in a process, this tries XLA's options on an empty program.
     with compilations() as names, jax.transfer_guard("disallow"):
         model = fitted(0)
         model.predict(QUERIES, return_std=True)
