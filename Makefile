@@ -59,7 +59,7 @@ test: $(call needs,test)
 # Old releases use what their own dependencies have deprecated since.
 test-floors: PYTEST += -W ignore::DeprecationWarning
 test-floors test-newest: test-%: $(VENVS)%/.ready
-	$(VENVS)$*/bin/python $(PYTEST)
+	$(VENVS)$*/bin/python $(PYTEST) --optimised
 
 device-check: $(call needs,runtime)
 	@$(PYTHON) -m experiments.devices.check $(JOBS)

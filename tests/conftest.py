@@ -12,6 +12,31 @@ import pytest
 
 from ukpjax._linalg import programs
 
+# Fused multiply-adds and the order of sums decide these, so they get the machine code of users.
+ROUNDING = (
+    "tests/kernels/",
+    "tests/linalg/",
+    "tests/solvers/",
+    "tests/storage/",
+    "tests/compare/test_accuracy.py",
+    "tests/compare/test_gradients.py",
+    "tests/learn/test_iterative.py",
+    "tests/learn/test_losses.py",
+    "tests/learn/test_ridge.py",
+    "tests/learn/test_solution.py",
+)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--optimised", action="store_true", help="optimise every test's machine code")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _optimise_where_rounding_matters(request):
+    """LLVM's optimiser takes half the time of the other tests, whose arrays are small."""
+    optimised = request.config.getoption("optimised") or request.node.nodeid.startswith(ROUNDING)
+    jax.config.update("jax_disable_most_optimizations", not optimised)
+
 
 @pytest.fixture(autouse=True)
 def _no_compilation_outlasts_its_test():

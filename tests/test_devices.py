@@ -105,6 +105,8 @@ def launch(root, devices, *arguments, prefix=()):
     settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(root)}
     # Processes must compile in step, which a cache that only one of them finds would upset.
     settings["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    unoptimised = jax.config.read("jax_disable_most_optimizations")
+    settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(unoptimised)
     # A proxy would be asked to reach the loopback address.
     inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     command = [*prefix, sys.executable, "-P", "-W", "error", __file__, *map(str, arguments)]
