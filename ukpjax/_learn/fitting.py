@@ -23,7 +23,7 @@ from ukpjax._door import (
 from ukpjax._learn.defaults import default_dictionary
 from ukpjax._learn.losses import Loss, marginal_likelihood, rho
 from ukpjax._learn.model import Model, stacked_path
-from ukpjax._learn.outliers import suspects, wild
+from ukpjax._learn.outliers import could_sway, suspects, wild
 from ukpjax._learn.preparation import Prepared, prepared
 from ukpjax._learn.rounds import Outcome, Round, check_solved, layout_of, predictions
 from ukpjax._learn.sample import padded_size
@@ -183,11 +183,12 @@ def _without_wild(
     outcome, earlier = fitted(excluded, None), {}
     for left in reversed(range(_ROUNDS if judged.any() else 0)):
         earlier[excluded.tobytes()] = outcome
-        found = wild(table.y, *predictions(outcome, table), excluded) & judged[None]
+        mean, std = predictions(outcome, table)
+        found = wild(table.y, mean, std, excluded) & judged[None]
         if not left:  # No round is left to confirm a new suspicion.
             found &= excluded
         # A wild row may have swayed the choice of terms. The lack of a tame one has not.
-        before, excluded = None if (found & ~excluded).any() else outcome, found
+        before, excluded = None if could_sway(table.y, mean, found, excluded) else outcome, found
         if found.tobytes() in earlier:
             return earlier[found.tobytes()], found
         outcome = fitted(found, before)

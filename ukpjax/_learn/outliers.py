@@ -15,6 +15,7 @@ _DAMAGE = 150  # What its error in usual errors, times its error in spreads of y
 _HINT = 30  # The same for a row that was fitted, and so hid itself. A fit without it decides.
 _SURE = 4  # An error this many times the bar needs no such damage: it would drown the usual ones.
 _ALIKE = 0.1  # The share of the rows, nearest in prediction, that set the usual error.
+_SWAYING = 0.02  # The share of a fit's squared errors below which rows did not choose its terms.
 
 
 def suspects(y: Targets) -> Marks:
@@ -51,6 +52,13 @@ def wild(y: Targets, mean: Targets, std: Targets, excluded: Marks) -> Marks:
         if found.mean() <= _MOST:
             marks[rows[found], j] = True
     return marks
+
+
+def could_sway(y: Targets, mean: Targets, marks: Marks, excluded: Marks) -> bool:
+    """Whether the marked targets weighed on a fit without the `excluded`, as one in many cannot."""
+    errors = np.where(excluded | np.isnan(y + mean), 0, np.abs(y - mean))
+    squares = np.square(errors / np.maximum(errors.max(axis=0), np.finfo(float).tiny))
+    return bool(((squares * marks).sum(axis=0) > _SWAYING * squares.sum(axis=0)).any())
 
 
 def _usual(z: np.ndarray) -> float:

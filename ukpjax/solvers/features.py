@@ -6,7 +6,7 @@ few landmark rows.
 
 import math
 from collections.abc import Callable
-from typing import ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -56,7 +56,8 @@ class Woodbury(Factorisation):
         return len(self.features.values)
 
     def _coefficients(self, y: Columns) -> Float[Array, "m k"]:
-        return matmul(self.root, matmul(self.root.T, matmul(self.features.values.T, y)))
+        seen = matmul(y.T, self.features.values).T  # XLA would copy the features to transpose them.
+        return matmul(self.root, matmul(self.root.T, seen))
 
     def solve(self, y: Columns) -> Columns:
         return (y - matmul(self.features.values, self._coefficients(y))) / self.ridge
@@ -182,22 +183,28 @@ class Nystrom(_OnFeatures):
 
 def nystrom_features(gram: Gram, landmarks: Array, basis: Small) -> Float[Array, "n m"]:
     """The features of `gram`'s rows, for `basis = whitening(kernel(landmarks))`."""
-    return gram.weighted(_by_blocks(lambda x: matmul(gram.kernel(x, landmarks), basis), gram.x))
+
+    def features(x: Array, roots: Array | None) -> Array:
+        return Gram(gram.kernel, x, roots).weighted(matmul(gram.kernel(x, landmarks), basis))
+
+    return _by_blocks(features, gram.x, gram.roots)
 
 
-def _by_blocks(function: Callable[[Array], Array], rows: Array) -> Array:
+def _by_blocks(function: Callable[..., Array], *rows: Any) -> Array:
     """A function that acts row by row. The last block overlaps the one before, to spare a copy."""
-    if len(rows) <= 2 * _BLOCK:
-        return function(rows)
-    count = -(-len(rows) // _BLOCK)
-    size = -(-len(rows) // count)
+    if (n := len(rows[0])) <= 2 * _BLOCK:
+        return function(*rows)
+    count = -(-n // _BLOCK)
+    size = -(-n // count)
+
+    def block(start: Any) -> Array:
+        return function(*jax.tree.map(lambda a: lax.dynamic_slice_in_dim(a, start, size), rows))
 
     def fill(i: Array, out: Array) -> Array:
-        block = function(lax.dynamic_slice_in_dim(rows, i * size, size))
-        return lax.dynamic_update_slice_in_dim(out, block, i * size, 0)
+        return lax.dynamic_update_slice_in_dim(out, block(i * size), i * size, 0)
 
-    like = jax.eval_shape(function, rows[:size])
-    return lax.fori_loop(0, count, fill, jnp.zeros((len(rows), *like.shape[1:]), like.dtype))
+    like = jax.eval_shape(block, 0)
+    return lax.fori_loop(0, count, fill, jnp.zeros((n, *like.shape[1:]), like.dtype))
 
 
 def landmark_rows(n: int, rank: int, *, seed: int = 0) -> Int[np.ndarray, " m"]:
