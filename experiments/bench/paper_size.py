@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,8 +26,9 @@ class Config:
 
 def published_seconds(reps: list[np.ndarray], lam: float, first_pair: float) -> float:
     """The published algorithm's time, from three models and a pair, on which ours must agree."""
-    lams, spectra = np.float32([lam]), []
-    model = timing.measure(lambda: spectra.append(decompose(reps[len(spectra)])), repeats=2).warm
+    lams = np.float32([lam])
+    spectra, seconds, _ = zip(*(timing.once(partial(decompose, x)) for x in reps[:3]), strict=True)
+    model = float(np.median(seconds))
     pair = timing.measure(lambda: compare_spectra(spectra[0], spectra[1], lams), repeats=3).warm
     np.testing.assert_allclose(first_pair, compare_spectra(*spectra[:2], lams), rtol=1e-2)
     return len(reps) * model + math.comb(len(reps), 2) * pair
