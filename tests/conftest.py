@@ -20,10 +20,10 @@ ROUNDING = (
     "tests/storage/",
     "tests/compare/test_accuracy.py",
     "tests/compare/test_gradients.py",
-    "tests/learn/test_iterative.py",
-    "tests/learn/test_losses.py",
-    "tests/learn/test_ridge.py",
-    "tests/learn/test_solution.py",
+    "tests/flows/test_iterative.py",
+    "tests/flows/test_losses.py",
+    "tests/flows/test_ridge.py",
+    "tests/regression/test_solution.py",
 )
 
 

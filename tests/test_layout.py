@@ -15,10 +15,12 @@ CORE = {name: BASE for name in BASE} | {
     "kernels": BASE | {"_linalg"},
     "solvers": BASE | {"_linalg", "kernels"},
     "_compare": BASE | {"_linalg", "kernels", "solvers"},
-    "_learn": BASE | {"_linalg", "kernels", "solvers"},
+    "_flows": BASE | {"_linalg", "kernels", "solvers"},
+    "_regression": BASE | {"_linalg", "kernels", "solvers", "_flows"},
+    "_forecast": BASE | {"_linalg", "kernels", "solvers", "_flows", "_regression"},
     "measures": BASE | {"_linalg", "kernels", "solvers", "_compare"},
     "_inference": BASE | {"_linalg", "kernels", "_compare", "measures"},
-    "losses": {"_learn"},
+    "losses": {"_flows"},
 }
 HEAVY = {"torch", "transformers", "matplotlib", "sklearn"}
 LAZY = {"narwhals", "pandas", "polars", "pyarrow"}  # Imported to read a frame, or to give one.

@@ -12,7 +12,7 @@ from ukpjax._compare.all_pairs import pairwise
 from ukpjax._compare.comparisons import Reference, reference
 from ukpjax._compare.distances import distance, squared_distance
 from ukpjax._compare.explanations import Explanation, explain
-from ukpjax._compare.fingerprints import Fingerprint, fingerprint, fingerprint_error
+from ukpjax._compare.fingerprints.fingerprint import Fingerprint, fingerprint, fingerprint_error
 from ukpjax._door import ResolutionWarning
 from ukpjax._inference.closeness import Closeness, closer
 from ukpjax._inference.diagnosis import Diagnosis, diagnose
@@ -21,16 +21,16 @@ from ukpjax._inference.rankings import Ranking, ranking
 
 if TYPE_CHECKING:
     from ukpjax import losses, storage
-    from ukpjax._learn.fitting import fit
-    from ukpjax._learn.forecasting import Forecaster
-    from ukpjax._learn.identification import fit_forecaster
-    from ukpjax._learn.losses import rho
-    from ukpjax._learn.model import Candidate, Model
-    from ukpjax._learn.point_flow import PointFlow, flow_points
-    from ukpjax._learn.proximal import proximal_l1
-    from ukpjax._learn.ridge import KernelRidge, kernel_ridge
-    from ukpjax._learn.step import FlowState, flow_init, flow_step
-    from ukpjax._learn.training import Learned, learn_kernel
+    from ukpjax._flows.losses import rho
+    from ukpjax._flows.point_flow import PointFlow, flow_points
+    from ukpjax._flows.proximal import proximal_l1
+    from ukpjax._flows.ridge import KernelRidge, kernel_ridge
+    from ukpjax._flows.step import FlowState, flow_init, flow_step
+    from ukpjax._flows.training import Learned, learn_kernel
+    from ukpjax._forecast.forecasting import Forecaster
+    from ukpjax._forecast.identification import fit_forecaster
+    from ukpjax._regression.fitting import fit
+    from ukpjax._regression.model import Candidate, Model
     from ukpjax.storage import learn_with_checkpoints, load, save
 
 __version__ = "0.2.0"
@@ -83,16 +83,16 @@ __all__ = [
 
 # Learning needs optax, which takes a tenth of the time to import. So it is loaded on first use.
 _LATER = {
-    "_learn.fitting": ("fit",),
-    "_learn.forecasting": ("Forecaster",),
-    "_learn.identification": ("fit_forecaster",),
-    "_learn.losses": ("rho",),
-    "_learn.model": ("Candidate", "Model"),
-    "_learn.point_flow": ("PointFlow", "flow_points"),
-    "_learn.proximal": ("proximal_l1",),
-    "_learn.ridge": ("KernelRidge", "kernel_ridge"),
-    "_learn.step": ("FlowState", "flow_init", "flow_step"),
-    "_learn.training": ("Learned", "learn_kernel"),
+    "_regression.fitting": ("fit",),
+    "_forecast.forecasting": ("Forecaster",),
+    "_forecast.identification": ("fit_forecaster",),
+    "_flows.losses": ("rho",),
+    "_regression.model": ("Candidate", "Model"),
+    "_flows.point_flow": ("PointFlow", "flow_points"),
+    "_flows.proximal": ("proximal_l1",),
+    "_flows.ridge": ("KernelRidge", "kernel_ridge"),
+    "_flows.step": ("FlowState", "flow_init", "flow_step"),
+    "_flows.training": ("Learned", "learn_kernel"),
     "storage": ("learn_with_checkpoints", "load", "save"),
 }
 

@@ -3,5 +3,10 @@
 import sys
 from importlib import import_module
 
-for _name in ("forecasting", "losses", "model", "point_flow", "ridge", "step", "training"):
-    sys.modules[f"{__name__}.{_name}"] = import_module(f"ukpjax._learn.{_name}")
+for _part, _names in {
+    "_flows": ("losses", "point_flow", "ridge", "step", "training"),
+    "_regression": ("model",),
+    "_forecast": ("forecasting",),
+}.items():
+    for _name in _names:
+        sys.modules[f"{__name__}.{_name}"] = import_module(f"ukpjax.{_part}.{_name}")

@@ -13,11 +13,11 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, va
 from ukpjax._door import aligned, as_floats, as_spelled, check_present, is_table, time_unit
 from ukpjax._door.arrays import opened
 from ukpjax._door.tables import Table
-from ukpjax._learn.classifier import fit_classifier
-from ukpjax._learn.fitting import fit
-from ukpjax._learn.losses import Loss, marginal_likelihood, rho
-from ukpjax._learn.precision import in_float64
-from ukpjax._learn.step import Optimizer
+from ukpjax._flows.losses import Loss, marginal_likelihood, rho
+from ukpjax._flows.precision import in_float64
+from ukpjax._flows.step import Optimizer
+from ukpjax._regression.classifier import fit_classifier
+from ukpjax._regression.fitting import fit
 from ukpjax.kernels import Kernel
 
 __all__ = ["KernelFlowClassifier", "KernelFlowRegressor"]

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from ukpjax._learn.bases import Basis, least_squares, monomial_count, spread_out
-from ukpjax._learn.stretches import loss
+from ukpjax._forecast.bases import Basis, least_squares, monomial_count, spread_out
+from ukpjax._forecast.stretches import loss
 
 _FEATURES, _CENTRES = 500, 256  # As many as `delay="auto"` has.
 

@@ -19,7 +19,7 @@ import ukpjax
 from experiments import Count, Output, Positive
 from experiments.learn.autoregression import Autoregression, windows
 from ukpjax import plot
-from ukpjax._learn.stretches import Z90
+from ukpjax._forecast.stretches import Z90
 
 Method = Callable[[np.ndarray, int], np.ndarray]  # From a history and the steps to forecast.
 

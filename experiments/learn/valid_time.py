@@ -17,7 +17,7 @@ import ukpjax
 from experiments import Count, NonNegative, Output, Positive
 from experiments.learn import attractors
 from experiments.learn.autoregression import validated
-from ukpjax._learn.stretches import Z90
+from ukpjax._forecast.stretches import Z90
 
 _OURS = "fit_forecaster"
 _COVERED = (1, 10, 100, 300)  # Horizons at which coverage is counted.

@@ -7,7 +7,11 @@ from scipy.spatial.distance import cdist
 
 from tests.oracles import ACTIVATIONS, normalized
 from ukpjax import distance, kernels, pairwise
-from ukpjax._compare.fingerprints import fingerprint, fingerprint_error, squared_distances
+from ukpjax._compare.fingerprints.fingerprint import (
+    fingerprint,
+    fingerprint_error,
+    squared_distances,
+)
 from ukpjax._door import ResolutionWarning
 
 N, SMALL = 600, {"rank": 192, "size": 256}

@@ -7,7 +7,7 @@ import pandas as pd
 import psutil
 import pytest
 
-from ukpjax._compare.streams import Stream
+from ukpjax._compare.fingerprints.streams import Stream
 from ukpjax.solvers.features import landmark_rows
 
 X = np.random.default_rng(0).normal(size=(9000, 6))

@@ -13,11 +13,11 @@ from scipy.spatial.distance import cdist
 import ukpjax
 from tests import oracles
 from ukpjax import kernels
-from ukpjax._compare import ranks as ladder
-from ukpjax._compare import tolerance
 from ukpjax._compare.comparisons import comparison
 from ukpjax._compare.precision import Table, of_pair
 from ukpjax._compare.resolution import Health
+from ukpjax._compare.tolerance import ranks as ladder
+from ukpjax._compare.tolerance import refinement as tolerance
 from ukpjax._linalg import tiles
 from ukpjax.solvers import Deflated
 

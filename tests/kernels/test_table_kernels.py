@@ -8,7 +8,7 @@ from jax.test_util import check_grads
 
 from tests.kernels.test_kernels import SCALES, X, Y, delta, gaussian
 from ukpjax import kernels as K
-from ukpjax._learn.losses import blended_code
+from ukpjax._flows.losses import blended_code
 from ukpjax.kernels._levels import GAP, Levels, with_levels
 
 WEIGHTS = np.array([1.0, 2.0, 0.5, 4.0, 2.5])

@@ -6,7 +6,7 @@ from matplotlib import pyplot
 
 from ukpjax import kernels, plot
 from ukpjax._door import Schema
-from ukpjax._learn.model import Candidate
+from ukpjax._regression.model import Candidate
 
 
 def candidate(theta, l1, code_length):

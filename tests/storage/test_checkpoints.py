@@ -5,7 +5,7 @@ import optax
 import pytest
 
 from ukpjax import kernels
-from ukpjax._learn.training import learn_kernel
+from ukpjax._flows.training import learn_kernel
 from ukpjax.storage import _checkpoints, learn_with_checkpoints, load, save
 
 X = np.random.default_rng(0).normal(size=(60, 2)).astype(np.float32)

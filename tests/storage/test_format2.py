@@ -12,9 +12,9 @@ import pytest
 import ukpjax
 from tests.storage.test_format1 import PAIR, QUERIES, SAMPLES, X, Y
 from ukpjax import kernels as K
-from ukpjax._learn.classifier import fit_classifier
-from ukpjax._learn.precision import in_float64
+from ukpjax._flows.precision import in_float64
 from ukpjax._pytrees import Stored
+from ukpjax._regression.classifier import fit_classifier
 
 FOLDER = Path(__file__).with_name("format2")
 SEASONAL = np.arange(30) % 4 + np.arange(30) / 8 + X[:, 0] / 4

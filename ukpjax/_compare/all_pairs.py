@@ -15,10 +15,10 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._compare import blocks, norms, settings
 from ukpjax._compare.comparisons import Comparison, comparison
 from ukpjax._compare.distances import Representation, between_fingerprints, finished
-from ukpjax._compare.fingerprints import Fingerprint
+from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._compare.precision import Table, refined, report
 from ukpjax._compare.routes import Prepared, Route
-from ukpjax._compare.tolerance import Tolerance
+from ukpjax._compare.tolerance.refinement import Tolerance
 from ukpjax._door import Named, check_running, enumerated, is_concrete
 from ukpjax._linalg.batching import batch_map, each_pair
 from ukpjax._linalg.devices import by_platform

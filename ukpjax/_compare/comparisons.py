@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, ArrayLike
 
 from ukpjax._compare import settings
-from ukpjax._compare.fingerprints import Fingerprint
+from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._compare.representations import common_dtype, for_device, row_weights
 from ukpjax._compare.resolution import Health, check_factored
 from ukpjax._compare.routes import Embedded, Route

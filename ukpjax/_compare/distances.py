@@ -8,11 +8,12 @@ from jax import lax
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._compare import fingerprints, norms, settings
+from ukpjax._compare import norms, settings
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
-from ukpjax._compare.fingerprints import Fingerprint
+from ukpjax._compare.fingerprints import fingerprint as fingerprints
+from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._compare.precision import Table, of_pair, report
-from ukpjax._compare.tolerance import Tolerance
+from ukpjax._compare.tolerance.refinement import Tolerance
 from ukpjax._door import AnyArray, Named, check_running
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel

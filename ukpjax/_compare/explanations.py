@@ -11,7 +11,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.precision import Table, of_pair, report
 from ukpjax._compare.representations import unit
-from ukpjax._compare.tolerance import within
+from ukpjax._compare.tolerance.refinement import within
 from ukpjax._door import check_count, checked_labels
 from ukpjax._linalg.batching import member
 from ukpjax._linalg.programs import compiled

@@ -11,7 +11,7 @@ import numpy as np
 
 import ukpjax
 from ukpjax import kernels, storage
-from ukpjax._compare.fingerprints import Fingerprint, fingerprint_error
+from ukpjax._compare.fingerprints.fingerprint import Fingerprint, fingerprint_error
 from ukpjax._door import as_rows
 from ukpjax.cli import _files, _options
 

@@ -11,11 +11,11 @@ import numpy as np
 
 import ukpjax
 from ukpjax import storage
-from ukpjax._learn.classifier import Classifier, fit_classifier
-from ukpjax._learn.precision import in_float64
+from ukpjax._flows.precision import in_float64
 from ukpjax._readers.columns import find_columns, with_unit
 from ukpjax._readers.kinds import UNORDERED
 from ukpjax._readers.tables import Table
+from ukpjax._regression.classifier import Classifier, fit_classifier
 from ukpjax.cli import _files, _options
 
 _DETAILS = """\

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from ukpjax import storage
-from ukpjax._learn.classifier import Classifier
-from ukpjax._learn.precision import in_float64
+from ukpjax._flows.precision import in_float64
 from ukpjax._progress import progress_bar
 from ukpjax._readers.columns import find_columns
 from ukpjax._readers.tables import Table
+from ukpjax._regression.classifier import Classifier
 from ukpjax.cli import _files, _options
 
 _DETAILS = """\

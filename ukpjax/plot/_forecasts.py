@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 from numpy.typing import ArrayLike
 
-from ukpjax._learn.stretches import Z90
+from ukpjax._forecast.stretches import Z90
 from ukpjax.plot._canvas import axes, labels, legend
 
 

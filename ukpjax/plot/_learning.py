@@ -8,7 +8,7 @@ from matplotlib.dates import ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
-from ukpjax._learn.model import Model
+from ukpjax._regression.model import Model
 from ukpjax.plot._canvas import axes, labels, legend, literal, text_room
 
 _MOST_LEVELS = 30

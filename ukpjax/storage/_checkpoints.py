@@ -13,8 +13,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax._door import as_floats, check_count
-from ukpjax._learn.step import Optimizer, flow_init, propose
-from ukpjax._learn.training import Learned, learn_kernel
+from ukpjax._flows.step import Optimizer, flow_init, propose
+from ukpjax._flows.training import Learned, learn_kernel
 from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 from ukpjax.kernels import Kernel, trainable

@@ -8,18 +8,18 @@ from typing import Any
 
 from ukpjax import kernels
 from ukpjax._compare.comparisons import Reference
-from ukpjax._compare.fingerprints import Fingerprint
+from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._door import Schema
-from ukpjax._learn.classifier import Classifier
-from ukpjax._learn.encoding import Encoding
-from ukpjax._learn.forecasting import Forecaster
-from ukpjax._learn.model import Candidate, Model
-from ukpjax._learn.point_flow import PointFlow
-from ukpjax._learn.ridge import KernelRidge
-from ukpjax._learn.seasons import Seasonal
-from ukpjax._learn.spread import Spread
-from ukpjax._learn.step import FlowState
-from ukpjax._learn.training import Learned
+from ukpjax._flows.point_flow import PointFlow
+from ukpjax._flows.ridge import KernelRidge
+from ukpjax._flows.spread import Spread
+from ukpjax._flows.step import FlowState
+from ukpjax._flows.training import Learned
+from ukpjax._forecast.forecasting import Forecaster
+from ukpjax._forecast.seasons import Seasonal
+from ukpjax._regression.classifier import Classifier
+from ukpjax._regression.encoding import Encoding
+from ukpjax._regression.model import Candidate, Model
 from ukpjax.kernels._base import FunctionKernel
 from ukpjax.kernels._levels import Levels, OneHot
 from ukpjax.kernels._parameters import Frozen

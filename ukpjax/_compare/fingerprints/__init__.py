@@ -1,0 +1,1 @@
+"""Small summaries of representations, from streams of rows."""

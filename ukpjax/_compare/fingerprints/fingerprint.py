@@ -1,0 +1,319 @@
+"""Fingerprints: summaries of about 1 MB from which UKP distances can be estimated later."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import Mesh
+from jaxtyping import Array, ArrayLike, Float
+
+from ukpjax._compare import resolution
+from ukpjax._compare.fingerprints.sketches import BLOCKS, TAIL_BLOCKS, sketches, sum_rows
+from ukpjax._compare.fingerprints.streams import Stream, rescaled
+from ukpjax._compare.medians import median_distance
+from ukpjax._compare.settings import lam_grid, normalization, same_setting
+from ukpjax._door import check_count, check_mesh, enumerated, is_concrete, warn
+from ukpjax._linalg.factorisations import whitening
+from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.separation import squared_separation
+from ukpjax._pytrees import Pytree
+from ukpjax.kernels import Gaussian, Kernel
+from ukpjax.kernels._base import as_kernel
+from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._parameters import thawed
+
+
+class Fingerprint(Pytree):
+    """What `fingerprint` returns. Pass it to `distance`, `pairwise` or `save`. It is a pytree.
+
+    Attributes:
+        kernel, lam, normalize, size, rank, label: the settings that it was made with.
+        seed: the integer that its `key` stands for.
+        rows: the number of inputs.
+    """
+
+    kernel: Kernel
+    lam: Float[np.ndarray, "*L"]
+    normalize: bool | str = eqx.field(static=True)
+    size: int = eqx.field(static=True)
+    rank: int = eqx.field(static=True)
+    seed: int = eqx.field(static=True)
+    label: str | None = eqx.field(static=True)
+    rows: int = eqx.field(static=True)
+    _blocks: Float[np.ndarray, "*L blocks side side"]
+    _tail: Float[np.ndarray, "*L tail side side"]  # What the later half of the landmarks added.
+    _residuals: Float[np.ndarray, " buckets"]  # A sketch of the diagonal of K − FFᵀ, over n.
+    _missed: float  # tr(K − FFᵀ) / n
+    _gained: float  # By how much the later half of the landmarks lowered that.
+
+    def __repr__(self) -> str:
+        if not self._is_single(self._residuals, 1):
+            return super().__repr__()
+        return (
+            f"Fingerprint(rows={self.rows}, kernel={self.kernel}, lam={self.lam}, "
+            f"normalize={self.normalize}, size={self.size}, rank={self.rank}, seed={self.seed}, "
+            f"label={self.label!r})"
+        )
+
+
+def fingerprint(
+    rep: Any,
+    *,
+    kernel: Kernel | None = None,
+    lam: ArrayLike | None = None,
+    normalize: bool | str | None = None,
+    size: int = 512,
+    rank: int = 1024,
+    key: int | Array = 0,
+    label: str | None = None,
+    progress: bool = False,
+    mesh: Mesh | None = None,
+) -> Fingerprint:
+    """Summarise one representation, in time linear in its rows and in memory that ignores them.
+
+    Fingerprints made with the same settings, from the same inputs in the same order, stand in for
+    their representations in `distance` and `pairwise`; `fingerprint_error` says how closely.
+    `rep` is read exactly twice, and the result does not depend on how its rows are batched.
+
+    Args:
+        rep: an array with one row per input, which may be a memory map; or a function of no
+            arguments that returns a fresh iterator over the same batches each time.
+        kernel: as in `distance`; `Gaussian(1.0)` by default.
+        lam: as in `distance`. A grid takes no further pass, but a sketch of its own for each value.
+        normalize: as in `distance`, but not "robust". A median is that of the landmarks.
+        size: the sketch holds `size²` float32 numbers, rounded up.
+        rank: the number of Nyström landmarks. Raise it for a small `lam` or lengthscale.
+        key: a JAX key or an integer seed; `jax.random.key(1)` and `1` are the same. Use one key
+            for all the fingerprints that you will compare.
+        label: a name for the inputs. Fingerprints whose labels differ are never compared.
+        progress: show a bar for each pass.
+        mesh: devices to share the rows among. With several processes, each passes the same `rep`.
+    """
+    kernel = Gaussian(1.0) if kernel is None else as_kernel(kernel)
+    lam, seed = np.array(lam_grid(lam), np.float64), _seed(key)
+    normalize = normalization(normalize)
+    if normalize == "robust":
+        raise ValueError(
+            "Fingerprints take no normalize='robust'. Pass normalize='median', which rows of huge "
+            "norm do not move either, or leave those rows out of the stream."
+        )
+    check_count(size, "size")
+    check_count(rank, "rank")
+    check_mesh(mesh)
+    if not isinstance(label, str | None):
+        raise TypeError(f"`label` must be a string or None, but is {label!r}.")
+
+    stream = Stream(rep, devices=1 if mesh is None else mesh.size, progress=progress)
+    survey = stream.survey(rank=rank, seed=seed)
+    n, dtype = survey.rows, survey.landmarks.values.dtype
+    centred = normalize or kernel._shiftable(len(survey.origin))
+    centre = np.where(centred, survey.offset, -survey.origin)
+    scale = survey.spread if normalize and survey.spread else 1.0
+    if normalize == "median":
+        scale *= jax.device_get(_median(rescaled(survey.landmarks, centre, scale))).item()
+    landmarks = rescaled(survey.landmarks, centre, scale)
+    # Where `lam` allows, float64 takes float32's jitter, so that their fingerprints agree.
+    jitter = np.asarray(min(float(np.finfo(np.float32).eps), 1e-3 * lam.min()), dtype)
+    basis, shape = _basis(kernel, landmarks, jitter, normalize)
+    chunks = ((rescaled(chunk, centre, scale), chunk.length) for chunk in stream.replay(survey))
+    buckets = BLOCKS * -(-size // 8)
+    sums = sum_rows(kernel, landmarks, basis, chunks, buckets=buckets, seed=seed, mesh=mesh)
+    parts, gained = jax.device_get(sketches(sums, (n * lam.reshape(-1)).astype(dtype)))
+    blocks, tail, dimension = (p.reshape(lam.shape + p.shape[1:]).astype(np.float32) for p in parts)
+    residuals, residual = jax.device_get((sums.residuals, sums.residual))
+    if not np.isfinite(blocks).all():
+        raise ValueError(
+            f"The fingerprint of `rep` is not finite in {dtype}: `kernel` overflows on it or is "
+            "not positive definite, or `lam` is too small. Check the kernel, use "
+            "`normalize=True`, or raise `lam`."
+        )
+    fp = Fingerprint(
+        *(kernel, lam, normalize, int(size), int(rank), seed, label, n, blocks, tail),
+        _residuals=residuals.astype(np.float32) / n,
+        _missed=max(float(residual) / n, 0.0),
+        _gained=float(gained) / n,
+    )
+    _warn_if_unresolved(fp, jax.device_get(shape), dimension.reshape(-1))
+    return fp
+
+
+@compiled
+def _median(landmarks: Array) -> Array:
+    return median_distance(landmarks, jnp.ones(len(landmarks), landmarks.dtype))
+
+
+@compiled
+def _basis(
+    kernel: Kernel, landmarks: Array, jitter: Array, normalize: bool | str
+) -> tuple[Array, resolution.Shape]:
+    roots = jnp.full(len(landmarks), len(landmarks) ** -0.5, landmarks.dtype)
+    shape = resolution.gram_shape(Gram(kernel, landmarks, roots))
+    huge = resolution.huge_rows(landmarks, landmarks, roots**2, normalize)
+    return whitening(kernel(landmarks), jitter), shape._replace(huge=huge)
+
+
+def _seed(key: Any) -> int:
+    if isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key):
+        key = jax.random.key_data(key)
+    if eqx.is_array(key) and key.dtype == np.uint32 and key.shape in ((2,), (4,)):
+        high, low = map(int, np.asarray(key)[-2:])
+        return high << 32 | low
+    if not isinstance(key, int | np.integer) or not 0 <= key < 2**64:
+        raise TypeError(
+            f"`key` must be one JAX key or an integer from 0 to 2**64 − 1, not {key!r}."
+        )
+    return int(key)
+
+
+def _warn_if_unresolved(fp: Fingerprint, shape: resolution.Shape, dimension: np.ndarray) -> None:
+    n, m, lam = fp.rows, min(fp.rank, fp.rows), fp.lam.reshape(-1)
+    diagonal, overlap, contrast, huge = shape
+    # What the features miss acts like a multiple of the identity, and adds to tr H as one would.
+    dimension = dimension + (n - dimension) * fp._missed / (n * lam + fp._missed)
+    fields = np.broadcast_arrays(dimension, 0, 0, overlap * n / m, contrast)
+    health: Any = resolution.Health(*(field[None] for field in fields))  # type: ignore[arg-type]
+    problems = resolution.collapses(health, ["rep"], n, lam)
+    if huge and huge.rows:
+        problems.append(
+            "`rep` has nearly all its variance in a few rows, so the others look alike and barely "
+            "count. Leave those rows out"
+            + (", or pass `normalize='median'`." if fp.normalize is True else ".")
+        )
+    if not problems and fp._missed > diagonal / 2:
+        problems.append(
+            f"`rank` = {fp.rank} leaves out over half of the Gram matrix of `rep`, so distances "
+            "will be rough. Raise `rank` or the lengthscale."
+        )
+    if lam.min() < 100 * np.finfo(diagonal.dtype).eps * diagonal:
+        problems.append(
+            f"lam={lam.min():.3g} is below what a fingerprint resolves in {diagonal.dtype}. "
+            "Raise `lam`" + (", or enable float64." if diagonal.dtype == np.float32 else ".")
+        )
+    for problem in problems:
+        warn(problem)
+
+
+def squared_distances(
+    fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None = None
+) -> Float[Array, "*L M N"]:
+    """Estimated squared UKP distances, within `fps` or from each of them to each of `others`."""
+    _check_comparable(fps, others)
+    if is_concrete(fps, others):
+        squares = sum(_by_block(fps, others, lambda fp: fp._blocks)) / BLOCKS
+        return jax.device_put(np.asarray(squares))
+    first = fps[0]
+    sides = [
+        jnp.stack([fp._blocks.reshape(first.lam.size, -1) for fp in side], axis=1)
+        for side in ([fps] if others is None else [fps, others])
+    ]
+    squares = jax.lax.map(lambda parts: squared_separation(*parts), sides) / BLOCKS
+    # Settings that are arrays cannot be read here, so a mismatch is NaN.
+    settings = [
+        jax.tree.leaves(eqx.filter((fp.kernel, fp.lam), eqx.is_array))
+        for fp in [*fps, *(others or ())]
+    ]
+    agree = [
+        jnp.allclose(a, b, 1e-6, 0) for s in settings for a, b in zip(s, settings[0], strict=True)
+    ]
+    return jnp.where(jnp.all(jnp.array(agree)), squares, jnp.nan).reshape(
+        first.lam.shape + squares.shape[1:]
+    )
+
+
+def fingerprint_error(
+    fps: Fingerprint | Sequence[Fingerprint],
+    others: Fingerprint | Sequence[Fingerprint] | None = None,
+) -> Float[Array, "*L M N"]:
+    """How far distances between fingerprints may lie from the exact ones on the same rows.
+
+    It is three standard errors of the sketch, plus an estimate of what the Nyström step misses,
+    extrapolated from what the later half of the landmarks changed. It errs on the large side, but
+    is not a proven bound. It leaves out the sampling of inputs, which `diagnose` measures.
+
+    Args:
+        fps, others: two fingerprints, as for `distance`; or one or two lists, as for `pairwise`.
+
+    Returns:
+        Absolute errors, shaped like the distances.
+    """
+    if isinstance(fps, Fingerprint) and isinstance(others, Fingerprint):
+        return fingerprint_error([fps], [others])[..., 0, 0]
+    fps, others = _listed(fps), None if others is None else _listed(others)
+    _check_comparable(fps, others)
+    if not is_concrete(fps, others):
+        raise TypeError("`fingerprint_error` reads values, so call it outside `jit` and `vmap`.")
+    total = squares = early = np.zeros(())
+    for i, block in enumerate(_by_block(fps, others, lambda fp: fp._blocks)):
+        total, squares = total + block, squares + block**2
+        early = total if i < TAIL_BLOCKS else early
+    squared, distance = total / BLOCKS, np.sqrt(total / BLOCKS)
+
+    def shift(change: Any) -> np.ndarray:
+        """By how much the distance moves when its square grows by `change`."""
+        return np.sqrt(squared + change) - distance
+
+    sampling = 3 * np.sqrt(np.maximum(squares / BLOCKS - squared**2, 0) / (BLOCKS - 1))
+
+    halved = sum(_by_block(fps, others, lambda fp: fp._blocks[..., :TAIL_BLOCKS, :, :] - fp._tail))
+    step = sum(_by_block(fps, others, lambda fp: fp._tail))
+    # The distance may not have moved by chance, so the size of the step counts too.
+    moved = np.hypot(shift(np.abs(early - halved) / TAIL_BLOCKS), shift(step / TAIL_BLOCKS))
+    first, second = (np.array([(fp._missed, fp._gained) for fp in s]) for s in (fps, others or fps))
+    missed, gained = np.moveaxis(first[:, None] + second[None, :], -1, 0)
+    most = 2 * max(fps[0].rows / fps[0].rank - 1, 0)  # The ratio when K = I.
+    steps_left = np.minimum(missed / np.maximum(gained, np.finfo(np.float32).tiny), most)
+
+    # An outlier that is no landmark shows in no step, but in its own residual.
+    (outliers,) = _by_block(fps, others, lambda fp: fp._residuals[None, None])
+    outliers = outliers / fps[0].lam[..., None, None] ** 2
+    return jnp.asarray(shift(sampling) + steps_left * moved + shift(outliers))
+
+
+def _listed(fps: Fingerprint | Iterable[Fingerprint]) -> list[Fingerprint]:
+    return [fps] if isinstance(fps, Fingerprint) else list(enumerated(fps, "fps").values())
+
+
+def _by_block(
+    fps: Sequence[Fingerprint],
+    others: Sequence[Fingerprint] | None,
+    part: Callable[[Fingerprint], Float[np.ndarray, "*L blocks side side"]],
+) -> Iterator[Float[np.ndarray, "*L M N"]]:
+    """Squared distances between the sketches' blocks, one block at a time.
+
+    Float32 numbers multiply exactly in float64, so near pairs lose nothing to the expanded square.
+    """
+    parts = [[part(fp) for fp in side] for side in ([fps] if others is None else [fps, others])]
+    *grid, count, _, _ = parts[0][0].shape
+    for i in range(count):
+        sides = [
+            np.stack([p[..., i, :, :].reshape(*grid, -1) for p in side], -2, dtype=np.float64)
+            for side in parts
+        ]
+        x, y = sides[0], sides[-1]
+        norms = np.vecdot(x, x)[..., :, None] + np.vecdot(y, y)[..., None, :]
+        out = norms - 2 * (x @ y.mT)
+        yield np.where(out < 64 * np.finfo(np.float64).eps * norms, 0, out)
+
+
+def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None) -> None:
+    first = fps[0]
+    for i, fp in enumerate([*fps, *(others or ())]):
+        if not isinstance(fp, Fingerprint):
+            raise TypeError(
+                f"Fingerprints compare only with each other, but item {i} is a "
+                f"{type(fp).__name__}. Call `fingerprint` on it with the same settings."
+            )
+        for name in ("rows", "label", "kernel", "lam", "normalize", "size", "rank", "seed"):
+            ours, theirs = getattr(first, name), getattr(fp, name)
+            if is_concrete(ours, theirs):
+                same = same_setting(ours, theirs)
+            else:
+                same = len({jax.tree.structure(thawed(side)) for side in (ours, theirs)}) == 1
+            if not same or (name == "lam" and ours.shape != theirs.shape):
+                raise ValueError(
+                    f"Fingerprints 0 and {i} cannot be compared: their `{name}` differs ({ours} "
+                    f"against {theirs}). Make both from the same inputs with the same settings."
+                )

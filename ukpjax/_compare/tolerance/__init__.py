@@ -1,0 +1,1 @@
+"""Distances to a stated relative error, by deflation."""

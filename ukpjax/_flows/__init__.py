@@ -1,0 +1,1 @@
+"""Kernel Flows: its losses, its step and its loop, and kernel ridge regression."""

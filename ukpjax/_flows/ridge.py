@@ -1,0 +1,206 @@
+"""Kernel ridge regression, with its variance and its pointwise error bound."""
+
+import contextlib
+from typing import Any, Literal, overload
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, ArrayLike, Float
+
+from ukpjax import solvers
+from ukpjax._door import (
+    AnyArray,
+    Schema,
+    check_fraction,
+    check_not_negative,
+    described_examples,
+    is_concrete,
+)
+from ukpjax._flows.losses import NUGGET
+from ukpjax._flows.precision import in_float64, working_dtype
+from ukpjax._flows.predictor import Predictor
+from ukpjax._flows.units import as_scalar, offset_of, without_offset
+from ukpjax._linalg.devices import check_memory, device_of
+from ukpjax._linalg.programs import compiled
+from ukpjax._pytrees import Stored
+from ukpjax.kernels._base import Kernel, as_kernel
+from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.solvers import Solver
+
+_MATRICES_AT_ONCE = 6
+
+
+class KernelRidge(Stored):
+    """The predictor `kernel(· − shift, x) @ weights`. Build one with `kernel_ridge`.
+
+    Attributes:
+        kernel: The kernel.
+        x: The training rows, or the landmarks of a low-rank fit, less `shift`.
+        weights: (K + nugget·I)⁻¹ y, (m,) or (m, k).
+        whitener: A matrix A with σ²(q) = k(q, q) − ‖A k(x, q)‖²; for an exact fit by Cholesky's
+            method, the inverse of the factor.
+        nugget: The ridge.
+        norm: √(yᵀ (K + nugget·I)⁻¹ y) for each output, which estimates the target's RKHS norm.
+        shift: An offset that the kernel ignores, and that float32 would lose digits to.
+    """
+
+    kernel: Kernel
+    x: Float[AnyArray, "m d"]
+    weights: Float[AnyArray, "m ..."]
+    whitener: Float[AnyArray, "m m"]
+    nugget: Float[AnyArray, ""]
+    norm: Float[AnyArray, "..."]
+    shift: Float[AnyArray, " d"]
+    _float64: bool = eqx.field(static=True)  # Outlives a cast of the arrays by a 32-bit `jit`.
+    schema: Schema = eqx.field(static=True)
+
+    @overload
+    def predict(self, x: ArrayLike, *, return_std: Literal[False] = False) -> Array: ...
+    @overload
+    def predict(self, x: ArrayLike, *, return_std: Literal[True]) -> tuple[Array, Array]: ...
+    def predict(self, x: ArrayLike, *, return_std: bool = False) -> Array | tuple[Array, Array]:
+        """The mean at the rows of `x`; with `return_std`, also σ. Both are (m,) or (m, k).
+
+            σ²(q) = k(q, q) − k(q, X) (K + nugget·I)⁻¹ k(X, q)
+
+        σ is in the kernel's own scale and leaves out the noise; `fit` calibrates it. A data
+        frame's columns are matched by name.
+        """
+        rows = self.schema.rows(x)
+        with self._precision(rows):
+            predictor = Predictor(
+                self.kernel, self.x, self.weights, self.whitener if return_std else None
+            )
+            mean, variance = predictor.at(self._joining(rows), self.shift, np.ones(rows.shape[1]))
+            return jax.device_put((mean, root(variance)) if return_std else mean)
+
+    def error_bound(self, x: ArrayLike, *, norm: ArrayLike | None = None) -> Array:
+        """σ(q)·‖u‖, which bounds |u(q) − prediction| if y holds noise-free values of u.
+
+        `norm` is the RKHS norm ‖u‖. The default, `self.norm`, approaches it from below as the
+        data grow, so the default bound is an estimate and not a guarantee.
+        """
+        if norm is not None:
+            check_not_negative(norm, "norm")
+        return self.predict(x, return_std=True)[1] * jnp.asarray(
+            self.norm if norm is None else norm
+        )
+
+    def __repr__(self) -> str:
+        if not self._is_single(self.x, 2):
+            return super().__repr__()
+        rows, width = self.x.shape
+        return f"KernelRidge({self.kernel}, on {rows:,} × {width}, nugget={float(self.nugget):.3g})"
+
+    def _joining(self, rows: Any) -> Any:
+        """`rows`, on the host if that is where a float64 fit is kept."""
+        on_host = isinstance(self.x, np.ndarray) and self._float64 and is_concrete(rows)
+        return jax.device_get(rows) if on_host else rows
+
+    def _precision(self, rows: Any) -> contextlib.AbstractContextManager:
+        """A scope in which a float64 fit is evaluated in float64, as its large weights need."""
+        kept = self.weights.dtype == np.float64
+        if not self._float64 or (kept and working_dtype() == np.float64):
+            return contextlib.nullcontext()
+        if not kept or not is_concrete(rows):
+            raise ValueError(
+                "This model was fitted in float64, but it or `x` has been traced or put on a "
+                "device in 32-bit mode. Put `with jax.enable_x64():` around the whole call."
+            )
+        return in_float64()
+
+    @classmethod
+    def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
+        if "schema" in fields:
+            return fields
+        large = [] if fields["_float64"] else ["x", "weights", "whitener"]
+        placed = {name: jax.device_put(fields[name]) for name in large}
+        return fields | placed | {"schema": Schema.numeric(fields["x"].shape[1])}
+
+
+def kernel_ridge(
+    kernel: Kernel,
+    x: Float[ArrayLike, "n ..."],
+    y: Float[ArrayLike, "n ..."],
+    *,
+    nugget: ArrayLike = NUGGET,
+    method: str = "auto",
+    tol: float | None = None,
+) -> KernelRidge:
+    """Solve (K + nugget·I) weights = y, on the data as they come. It is differentiable.
+
+    Args:
+        kernel: A kernel, or a function `(x, y) -> Gram matrix`.
+        x: Inputs, one row each.
+        y: Targets, (n,) or (n, k).
+        nugget: The ridge.
+        method: `"cholesky"`, which `"auto"` takes, or `"eigh"`. For `kernels.Linear()`,
+            `"covariance"` is linear in n; the result then has one row of `x` for each column.
+        tol: Solve by conjugate gradients, with no n × n array, until the residual is at most this
+            share of each column of y. The σ of predictions is then an upper bound on the exact one.
+
+    Raises:
+        ValueError: If the matrix is not positive definite, or `tol` is not reached. Under `jit`
+            the result is then NaN.
+    """
+    check_not_negative(nugget, "nugget")
+    flat, kernel = np.ndim(y) == 1, as_kernel(kernel)
+    x, y, schema, _ = described_examples(x, y, minimum=1)
+    task, dtype = solvers.Task(kernel, *x.shape), jax.dtypes.canonicalize_dtype(x.dtype)
+    solver: Solver
+    if tol is not None:
+        check_fraction(tol, "tol")
+        if method != "auto":
+            raise ValueError(f"`tol` has a solver of its own. Drop it, or drop method={method!r}.")
+        solver = solvers.Iterative.within(None, len(x), dtype, device_of(x), float(tol))
+    else:
+        solver = (
+            solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
+        )
+        what = f"An exact solve on the {len(x):,} rows of `x`"
+        remedy = "Pass `tol=1e-3`, or call `fit` with `rank=2048`."
+        check_memory(solve_memory(solver, len(x), dtype), what, remedy, device_of(x))
+    gram, shift = Gram(kernel, without_offset(x, kernel)), offset_of(x, kernel)
+    ridge, finite = _solved(solver, gram, y, as_scalar(nugget), shift, schema, flat)
+    if is_concrete(finite) and not jax.device_get(finite):
+        if tol is not None:
+            raise ValueError(
+                f"Conjugate gradients did not converge to tol={tol:g} in {dtype}. Raise `tol` or "
+                "`nugget`, compute in float64, or check that the kernel is positive definite."
+            )
+        raise ValueError(
+            f"The Gram matrix plus nugget={nugget} is not positive definite in {dtype}. "
+            "Raise `nugget`, or compute in float64."
+        )
+    return ridge
+
+
+def solve_memory(solver: Solver, n: int, dtype: np.dtype) -> int:
+    """Bytes that factoring `n` rows holds at its peak."""
+    rank = solver.columns(n)
+    return (_MATRICES_AT_ONCE * rank**2 + solver.thin * n * rank) * dtype.itemsize
+
+
+@compiled
+def _solved(
+    solver: Solver, gram: Gram, y: Array, nugget: Array, shift: Any, schema: Schema, flat: bool
+) -> tuple[KernelRidge, Array]:
+    factor, y = solver(gram, nugget), y.astype(gram.x.dtype)
+    weights, whitener, norm = factor.posterior(y)
+    weights, norm = (weights[:, 0], norm[0]) if flat else (weights, norm)
+    settings = shift, bool(y.dtype == np.float64), schema
+    ridge = KernelRidge(
+        gram.kernel, solver.support(gram), weights, whitener, factor.ridge, norm, *settings
+    )
+    return ridge, jnp.isfinite(weights).all() & jnp.isfinite(norm).all()
+
+
+def root(squares: Any) -> Any:
+    """The square root, with derivative 0 at 0. NumPy input stays in NumPy."""
+    return np.sqrt(squares) if isinstance(squares, np.ndarray) else _root(squares)
+
+
+_root = compiled(safe_sqrt)

@@ -1,0 +1,1 @@
+"""Forecasts: a rule on delays, a seasonal part, and their roll-outs."""

@@ -1,1 +1,0 @@
-"""Kernel Flows: learning kernels, and predicting with them."""

@@ -1,0 +1,110 @@
+"""From the user's table to standardised, weighted rows, each of which stands once."""
+
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from ukpjax._door import AnyArray, Schema, as_floats, described_weighted, warn
+from ukpjax._flows.units import shift_and_scale, standardised
+from ukpjax._linalg.batching import rows_at
+from ukpjax._regression.copies import originals
+from ukpjax._regression.encoding import Encoding, levels_of
+from ukpjax.kernels import Kernel
+from ukpjax.kernels._levels import Levels, with_levels
+
+
+class Prepared(NamedTuple):
+    """A table that is ready to learn from. `rows` of `x` go with the rows of `y` and `weights`."""
+
+    x: Float[AnyArray, "n p"]  # Encoded and standardised.
+    rows: Int[np.ndarray, " m"]
+    y: Float[np.ndarray, "m k"]  # In its own units, with NaN where it is missing.
+    weights: Float[np.ndarray, " m"]
+    places: Int[np.ndarray, " given"]  # Where each of the user's rows went; −1 if nowhere.
+    schema: Schema
+    encoding: Encoding
+    levels: Levels
+    x_shift: Float[np.ndarray, " p"]
+    x_scale: Float[np.ndarray, " p"]
+    y_eps: Float[np.ndarray, " k"]
+    outputs: tuple[int, ...]
+    labels: Any  # Those of the user's rows, if they had any.
+
+    def named(self, marked: Bool[Any, " m"]) -> str:
+        """Some of the rows, as the user would look them up."""
+        return _listed(np.flatnonzero(np.append(marked, False)[self.places]), self.labels)
+
+
+def prepared(
+    x: Any, y: Any, sample_weight: Any, kernel: Kernel | None, *, standardize: bool, merged: bool
+) -> Prepared:
+    """`kernel` is the user's own, if any. With `merged`, copies become one heavier row."""
+    outputs, labels = as_floats(y, "y").shape[1:], x.index if hasattr(x, "iloc") else None
+    x, y, weights, schema, targets = described_weighted(x, y, sample_weight)
+    y, given = np.asarray(jax.device_get(y), np.float64), len(y)
+    warn_of_gaps(y[weights > 0], np.flatnonzero(weights > 0), labels)
+    kept = np.flatnonzero((weights > 0) & ~np.isnan(y).all(axis=1))
+    if (counts := (~np.isnan(y[kept])).sum(axis=0)).min() < 2:
+        raise ValueError(
+            f"`y` has {counts.min()} sample(s) with a target and a weight above zero"
+            f"{f' in column {counts.argmin()}' * (len(counts) > 1)}. Give at least 2."
+        )
+    if len(kept) < given:
+        x, y, weights = rows_at(x, kept), y[kept], weights[kept]
+
+    shift, scale = shift_and_scale(x, schema.eps, weights)
+    encoding = Encoding.of(x, schema, shift, extended=kernel is None)
+    if encoding.seen.any() or encoding.dated.size:
+        x = encoding(x)
+        extra = np.zeros(x.shape[1] - schema.width)
+        shift, scale = shift_and_scale(x, np.append(schema.eps, extra), weights)
+    levels = levels_of(x, schema)
+    codes = levels.categorical(x.shape[1])
+    # The data say nothing of a constant column, so predictions ignore it.
+    scale = np.where(scale > 0, scale, np.inf)
+    points = standardised(x, shift, np.where(codes, 1, scale))
+    if not standardize:
+        shiftable = with_levels(kernel, levels, len(codes))._shiftable(len(codes))
+        shift, scale = shift * shiftable, np.ones_like(scale)
+    shift, scale = np.where(codes, 0, shift), np.where(codes, 1, scale)
+
+    rows = sets = np.arange(len(y))
+    if merged and len((found := originals(points, _over_spread(y)))[0]) > 1:
+        rows, sets = found
+    places = np.full(given, -1)
+    places[kept] = sets
+    x = points if standardize and not codes.any() else standardised(x, shift, scale)
+    units = schema, encoding, levels, shift, scale, targets.eps, outputs, labels
+    return Prepared(x, rows, y[rows], np.bincount(sets, weights), places, *units)
+
+
+def _over_spread(y: np.ndarray) -> np.ndarray:
+    """`y` over a spread that wild values do not sway. A missing target is far from every other."""
+    spreads = []
+    for column in y.T:
+        values = np.unique(column[~np.isnan(column)])
+        low, high = np.quantile(values, [0.16, 0.84])
+        spreads.append((low, (high - low) / 2 or 1.0))
+    low, spread = np.transpose(spreads)
+    return np.nan_to_num((y - low) / spread, nan=1e8)
+
+
+def warn_of_gaps(y: np.ndarray, rows: np.ndarray, labels: Any = None) -> None:
+    """Say which of these `rows` lack a target."""
+    if (gaps := np.isnan(y)).any():
+        warn(
+            f"`y` lacks {gaps.sum():,} target(s), in {_listed(rows[gaps.any(axis=1)], labels)}. "
+            "They are skipped.",
+            UserWarning,
+        )
+
+
+def _listed(rows: np.ndarray, labels: Any) -> str:
+    def named(row: int) -> str:
+        same = labels is None or str(labels[row]) == str(row)
+        return str(row) if same else f"{row} (index {labels[row]})"
+
+    more = f" and {len(rows) - 20:,} more" * (len(rows) > 20)
+    return f"row{'s' * (len(rows) > 1)} {', '.join(map(named, rows[:20]))}{more}"
