@@ -11,6 +11,7 @@ import jax
 
 import ukpjax
 from ukpjax.cli import _compare, _fingerprint, _fit, _forecast, _predict
+from ukpjax.cli._cache import keeping_programs
 
 __all__ = ["main"]
 
@@ -26,13 +27,18 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for command in (_compare, _fingerprint, _fit, _predict, _forecast):
         command.register(commands)
+    for options in commands.choices.values():
+        options.add_argument(
+            "--no-cache", action="store_true", help="neither read nor keep compiled programs"
+        )
     args = parser.parse_args(argv)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
         warnings.showwarning = _show_note
         try:
-            args.run(args)
+            with keeping_programs(not args.no_cache):
+                args.run(args)
             sys.stdout.flush()
         except KeyboardInterrupt:
             return 130
