@@ -18,7 +18,6 @@ from scipy.linalg import lapack, qr, solve_triangular
 
 from ukpjax._flows.precision import in_float64
 from ukpjax._flows.sample import padded_size
-from ukpjax._flows.sparse import Sparse
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Dictionary
 
@@ -131,7 +130,7 @@ class Basis:
 
 @compiled
 def _cross(kernel: Dictionary, centres: Array, z: Array) -> Array:
-    return Sparse(kernel)(centres, z).T
+    return kernel(centres, z).T
 
 
 def least_squares(

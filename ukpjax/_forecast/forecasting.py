@@ -26,7 +26,6 @@ from ukpjax._door.dates import following
 from ukpjax._door.series import lengthened
 from ukpjax._flows.precision import in_float64, working_dtype
 from ukpjax._flows.predictor import Predictor
-from ukpjax._flows.sparse import Sparse
 from ukpjax._forecast.bases import monomials, padded
 from ukpjax._forecast.delays import Embedding
 from ukpjax._forecast.rollouts import Dynamics
@@ -322,7 +321,7 @@ class Forecaster(Stored):
                 arrays[i] = arrays[i].astype(np.float64) + lost.astype(np.float64)
         f = eqx.combine(jax.tree.unflatten(structure, arrays), rest)
         centres = padded(f.inputs, f.weights) if is_concrete(f) else (f.inputs, f.weights)
-        predictor = Predictor(Sparse(f._kernel), *centres)
+        predictor = Predictor(f._kernel, *centres)
         arrays = [f.drift, f.shift, f.scale, f._polynomial, f._limits, f._noise]
         return _Rule(self._embedding, self._degree, predictor, *arrays)
 
