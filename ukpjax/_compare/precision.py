@@ -13,15 +13,15 @@ from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.resolution import Health
 from ukpjax._door import is_concrete, warn
 from ukpjax._linalg.batching import member
-from ukpjax._linalg.devices import device_memory, device_of, host_device
+from ukpjax._linalg.devices import device_of, float64_device, free_memory, host_device
 from ukpjax._linalg.programs import constant, is_readable
 from ukpjax._linalg.tiles import Tiling
 
 _NOISY = 10  # Rounding adds mostly in quadrature: up to 1% of a distance, it moves it by a tenth.
 
 _UNREFINED = (
-    "Float32 rounding may be over 0.1% of this distance, and there is no float64 or too little "
-    "memory to check it with. Raise `lam`, use method='cholesky', or use fewer rows."
+    "Float32 rounding may be over 0.1% of this distance, and there is too little memory to "
+    "check it in float64. Raise `lam`, use method='cholesky', or use fewer rows."
 )
 
 
@@ -95,10 +95,7 @@ def refined(
     limit: float | None = None,
     tol: float | None = None,
 ) -> Table:
-    """`table`, right to 1e-3 and to `tol` if its values can be read. Float32 `needed` these bytes.
-
-    Accelerators emulate float64 or run it slowly, so that is done on the CPU.
-    """
+    """`table`, right to 1e-3 and to `tol` if it can be read. Float32 `needed` these bytes."""
     if not (is_concrete(table) or (tol and is_readable(table))):
         return table
     doubt = doubtful(Table(*jax.device_get(constant(table[:2]))), tol)
@@ -107,14 +104,15 @@ def refined(
     if not is_concrete(table):  # Under `grad`, whose backward pass would not be in float64.
         warn("Float32 rounding may be over `tol` here. Put `jax.enable_x64()` around the gradient.")
         return table
-    host = host_device()
-    if host is None or 2 * needed > (device_memory(host) if limit is None else limit):
+    places = filter(None, [float64_device(device_of(whole.rows)), host_device()])
+    place = next((p for p in places if 2 * needed <= (limit or free_memory(p))), None)
+    if place is None:
         warn(_UNREFINED)
         return table
 
     def in_float64(part: Comparison, m: int | None, at: Any) -> Table:
         part = jax.tree.map(_off_mesh, jax.device_get(part), is_leaf=_is_tiling)
-        with jax.enable_x64(), jax.default_device(host):
+        with jax.enable_x64(), jax.default_device(place):
             wide = part._replace(rows=[np.asarray(x, np.float64) for x in part.rows])
             return jax.device_get(compute(wide, m, at))
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
-from ukpjax._linalg.devices import host_device
+from ukpjax._linalg.devices import device_of, float64_device
 
 
 def working_dtype() -> np.dtype:
@@ -16,12 +16,10 @@ def working_dtype() -> np.dtype:
 
 @contextlib.contextmanager
 def in_float64() -> Iterator[None]:
-    """Compute in float64: on the CPU, unless the user has turned it on for their own device.
-
-    TPUs emulate float64, and most GPUs run it at a small share of their float32 rate.
-    """
-    device = None if working_dtype() == np.float64 else host_device()
-    with jax.enable_x64(), jax.default_device(device) if device else contextlib.nullcontext():
+    """Compute in float64: on `float64_device`, unless the user has turned it on for their own."""
+    device = device_of(None) if working_dtype() == np.float64 else float64_device()
+    moved = device != device_of(None)  # Naming the default device would trace everything again.
+    with jax.enable_x64(), jax.default_device(device) if moved else contextlib.nullcontext():
         yield
 
 
