@@ -8,7 +8,7 @@ from pathlib import Path
 import ukpjax
 
 ROOT = Path(ukpjax.__file__).parent
-BASE = {"_door", "_progress", "_pytrees"}
+BASE = {"_door", "_pickles", "_progress", "_pytrees"}
 # Each part of the core, and the other parts that it may import. Everything else is an edge.
 CORE = {name: BASE for name in BASE} | {
     "_linalg": BASE,

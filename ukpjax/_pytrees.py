@@ -6,9 +6,10 @@ from typing import Any
 import equinox as eqx
 
 from ukpjax._door import is_concrete
+from ukpjax._pickles import Portable
 
 
-class Pytree(eqx.Module):
+class Pytree(Portable, eqx.Module):
     """A Module that is hashable, as `jax.jit(kernel)` and `jax.jit(model.predict)` need."""
 
     def __hash__(self) -> int:

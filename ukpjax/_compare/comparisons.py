@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -56,12 +57,17 @@ class Reference(Stored):
         # A solver's own arrays would tie the file format to it.
         return {"rep": self._rows} | self._settings()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return self._written() if self._is_single(self._rows, 2) else vars(self)
+
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if "method" in (old := vars(fields.get("_route", cls))):  # A pickle of release 0.1.
             lam, method = old["lam"], "auto" if old["rank"] else old["method"]
             changes = {"lam": lam if fields["_grid"] else lam[0], "method": method}
             fields = old | changes | {"rep": fields["_rows"], "mask": fields["_mask"]}
+        elif "_route" in fields and fields["_rows"].ndim == 2:  # One of release 0.2.
+            fields = {"rep": fields["_rows"]} | cls._settings(SimpleNamespace(**fields))  # type: ignore[arg-type]
         return vars(reference(**fields)) if "rep" in fields else fields
 
     def __repr__(self) -> str:

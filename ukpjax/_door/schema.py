@@ -22,12 +22,13 @@ from ukpjax._door.arrays import (
 from ukpjax._door.columns import TIMES, Column, counted
 from ukpjax._door.notices import warn
 from ukpjax._door.tables import Table, array_table
+from ukpjax._pickles import Portable
 
 _FLOATS = ("float16", "bfloat16", "float32")
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Schema:
+class Schema(Portable):
     """The columns of a table. Each tuple has one entry for each column.
 
     Attributes:

@@ -17,6 +17,7 @@ from scipy.linalg import cho_factor, cho_solve
 from ukpjax._forecast.rollouts import product
 from ukpjax._forecast.stretches import Z90
 from ukpjax._linalg.devices import check_memory, host_device
+from ukpjax._pickles import Portable
 
 LONGEST = 1024  # Rows that a forecast reads.
 TOO_GAPPY = (
@@ -35,7 +36,7 @@ _WIDER = 1.05  # The variances are estimates, and the future brings changes that
 
 
 @dataclasses.dataclass(frozen=True)
-class Seasonal:
+class Seasonal(Portable):
     """The kernel on time of one variable.
 
     Attributes:

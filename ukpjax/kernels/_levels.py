@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from ukpjax._door import AnyArray
+from ukpjax._pickles import Portable
 from ukpjax.kernels._additive import Additive
 from ukpjax.kernels._base import PER_COLUMN, Combination, Kernel, SharingKernel
 from ukpjax.kernels._composition import Columns
@@ -23,7 +24,7 @@ _NUMBER, _NOTHING = -2, -3
 _APART = 1e4  # Codes this far apart are unrelated at any likely lengthscale.
 
 
-class Levels(eqx.Module):
+class Levels(Portable, eqx.Module):
     """A table's features: each is a column of numbers, or marks one level of a category.
 
     They are arrays so that tables with other levels share programs.

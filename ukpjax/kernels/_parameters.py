@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from ukpjax._door import as_floats, check_positive, is_concrete
+from ukpjax._pickles import Portable
 
 Tree = TypeVar("Tree")
 
 LOG_LIMIT = 35.0  # About 1e±15: the square of a parameter stays within float32.
 
 
-class Frozen(eqx.Module):
+class Frozen(Portable, eqx.Module):
     """An array that training leaves alone."""
 
     value: Any
