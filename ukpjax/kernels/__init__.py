@@ -20,6 +20,7 @@ from ukpjax.kernels._functions import (
     squared_distances,
     triangular,
 )
+from ukpjax.kernels._measured import Measured
 from ukpjax.kernels._parameters import freeze, trainable
 from ukpjax.kernels._projected import Projected
 from ukpjax.kernels._stationary import (
@@ -47,6 +48,7 @@ __all__ = [
     "Matern12",
     "Matern32",
     "Matern52",
+    "Measured",
     "Periodic",
     "Polynomial",
     "Product",

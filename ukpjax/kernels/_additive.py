@@ -25,6 +25,7 @@ class Additive(Stationary):
     """
 
     log_weight: Any
+    _derivatives = 0
 
     def __init__(self, lengthscale: ArrayLike = 1.0, weight: ArrayLike = 1.0) -> None:
         super().__init__(lengthscale)

@@ -2,10 +2,11 @@
 
 import abc
 import dataclasses
+import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -22,11 +23,13 @@ from ukpjax.kernels._parameters import (
     for_evaluation,
     from_log,
     parameter_name,
+    rescaled,
     to_log,
     unfrozen,
 )
 
 PER_COLUMN = ("lengthscale", "period", "decay")  # Parameters that may have an entry for each.
+_SHOWN = 16  # Entries of a parameter that are printed.
 
 
 class Kernel(Pytree):
@@ -36,17 +39,19 @@ class Kernel(Pytree):
     store a positive parameter as its logarithm.
     """
 
+    _derivatives: ClassVar[float] = math.inf  # The most that it has in each argument, if known.
+
     @abc.abstractmethod
     def gram(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
         """The kernel between all rows of two float matrices, written with `jax.numpy`."""
 
     def __call__(self, x: ArrayLike, y: ArrayLike | None = None) -> Float[Array, "n m"]:
         """The Gram matrix of the rows of `x` against those of `y`, or against themselves."""
-        return _gram(self, *checked_pair(x, y, self))
+        return _gram(self._for_rows(x), *checked_pair(x, y, self))
 
     def diag(self, x: ArrayLike) -> Float[Array, " n"]:
         """`k(xᵢ, xᵢ)` for each row, without the Gram matrix."""
-        return _diagonal(self, as_rows(x, "x"))
+        return _diagonal(self._for_rows(x), as_rows(x, "x"))
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         """The kernel as text, with `names` for the columns. `str(kernel)` gives the same."""
@@ -93,6 +98,27 @@ class Kernel(Pytree):
         """The columns in which the kernel is known to see differences alone."""
         return np.zeros(width, bool)
 
+    def _with(self, change: Callable[["Kernel"], "Kernel"]) -> "Kernel":
+        """Itself, with `change` applied to the kernels that it is made of."""
+        return jax.tree.map(
+            lambda part: change(part) if isinstance(part, Kernel) else part,
+            self,
+            is_leaf=lambda part: part is not self and isinstance(part, Kernel),
+        )
+
+    def _for_rows(self, x: Any) -> "Kernel":
+        """Itself, ready for the user's `x` once that has become a float matrix."""
+        return self
+
+    def _states_units(self) -> bool:
+        """Whether it is the user's own, or holds a length that is frozen."""
+        lengths = [vars(self).get(f"log_{name}") for name in PER_COLUMN]
+        return not is_built_in(self) or any(isinstance(leaf, Frozen) for leaf in lengths)
+
+    def _in_units(self, scale: Float[AnyArray, " d"]) -> "Kernel":
+        """The kernel whose value at `x` is this one's at `x / scale`."""
+        return self if is_concrete(scale) and (scale == 1).all() else _Standardised(self, scale)
+
     def _free_numbers(self, n: int) -> float:
         """How many parameters a description of it must give, for `n` rows."""
         inner = sum(part._free_numbers(n) for part in _parts(self) if isinstance(part, Kernel))
@@ -110,13 +136,44 @@ def _parts(kernel: Kernel) -> list[Any]:
     )
 
 
+def within(kernel: Kernel) -> Iterator[Kernel]:
+    """It, and every kernel in it at any depth."""
+    yield kernel
+    for part in _parts(kernel):
+        yield from within(part) if isinstance(part, Kernel) else ()
+
+
+def is_built_in(kernel: Kernel) -> bool:
+    """Whether its formula is one of ours."""
+    return type(kernel).gram is SharingKernel.gram
+
+
+class _Standardised(Kernel):
+    """`kernel` on `x / scale`, where that cannot be written into its parameters."""
+
+    kernel: Kernel
+    scale: Float[AnyArray, " d"]
+
+    def gram(self, x: Array, y: Array) -> Array:
+        return self.kernel(x / self.scale[None], y / self.scale[None])
+
+    def formula(self, names: Sequence[str] | None = None) -> str:
+        return f"{factor_text(self.kernel, names)}[standardised x]"
+
+
 class SharingKernel(Kernel):
     """A built-in kernel, which reads the distances that it shares with other terms."""
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.gram is not SharingKernel.gram:  # What is known of the parent no longer holds.
-            for name in ("_evaluate", "_evaluate_diagonal", "_shiftable"):
+            for name in (
+                "_evaluate",
+                "_evaluate_diagonal",
+                "_shiftable",
+                "_in_units",
+                "_derivatives",
+            ):
                 setattr(cls, name, vars(Kernel)[name])
 
     def gram(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
@@ -128,6 +185,11 @@ class SharingKernel(Kernel):
 
     @abc.abstractmethod
     def _evaluate(self, pairs: Pairs) -> Float[Array, "n m"]: ...
+
+    def _in_units(self, scale: Float[AnyArray, " d"]) -> Kernel:
+        if "log_lengthscale" not in vars(self):
+            return self._with(lambda part: part._in_units(scale))
+        return rescaled(self, "log_lengthscale", scale)
 
 
 def checked_pair(x: Any, y: Any, kernel: Kernel) -> tuple[AnyArray, AnyArray | None]:
@@ -167,12 +229,14 @@ def number_text(value: Any) -> str:
     """A scalar or vector to three digits."""
     if np.ndim(value) == 0:
         return f"{float(value):.3g}"
+    if len(value) > _SHOWN:
+        return f"[{len(value)} values from {np.min(value):.3g} to {np.max(value):.3g}]"
     return f"[{', '.join(map(number_text, np.asarray(value)))}]"
 
 
 def by_name(value: Any, names: Sequence[str] | None) -> str:
     """`number_text`, with each entry named if there is one for each of several columns."""
-    if names is None or len(names) < 2 or np.shape(value) != (len(names),):
+    if names is None or not 2 <= len(names) <= _SHOWN or np.shape(value) != (len(names),):
         return number_text(value)
     entries = zip(names, np.asarray(value), strict=True)
     return f"[{', '.join(f'{name}: {number_text(entry)}' for name, entry in entries)}]"
@@ -216,6 +280,9 @@ class Combination(SharingKernel):
 
     def _shiftable(self, width: int) -> np.ndarray:
         return reduce(np.logical_and, [term._shiftable(width) for term in self.terms])
+
+    def _for_rows(self, x: Any) -> Kernel:
+        return self._with(lambda term: term._for_rows(x))
 
 
 class Sum(Combination):
@@ -261,6 +328,10 @@ class FunctionKernel(Kernel):
 
     def gram(self, x: Array, y: Array) -> Array:
         return self.function(x, y)
+
+    def _states_units(self) -> bool:
+        ours = str(getattr(self.function, "__module__", "")).startswith("ukpjax.")
+        return not ours or "periodic" in self.formula()
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         return f"{getattr(self.function, '__name__', type(self.function).__name__)}()"

@@ -1,8 +1,10 @@
 """Kernels built from others: on some columns, on a network's output, or as a weighted sum."""
 
+import math
 import operator
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import product
 from typing import Any
 
 import equinox as eqx
@@ -11,7 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._door import is_concrete
+from ukpjax._door import as_floats, is_concrete
+from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import (
     Combination,
     Kernel,
@@ -22,6 +25,8 @@ from ukpjax.kernels._base import (
 )
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import Frozen, stored, unfrozen
+
+_TYPES = np.dtype(np.float32), np.dtype(np.int32)
 
 
 class Columns(SharingKernel):
@@ -56,36 +61,70 @@ class Columns(SharingKernel):
         held = np.array(self.columns)[~self.kernel._shiftable(len(self.columns))]
         return ~np.isin(np.arange(width), held % width)
 
+    def _in_units(self, scale: Any) -> Kernel:
+        return self._with(lambda kernel: kernel._in_units(scale[np.array(self.columns)]))
+
     def formula(self, names: Sequence[str] | None = None) -> str:
         chosen = [f"x{i}" if names is None else names[i] for i in self.columns]
         return f"{factor_text(self.kernel, chosen)}[{', '.join(chosen)}]"
 
 
-class Warped(SharingKernel):
+class Warped(SharingKernel, Stored):
     """`kernel` on `network(x)`: a deep kernel.
 
     `network` maps one row to its features, as equinox layers do. If it is a Module, its weights
-    are trained with the kernel's.
+    are trained with the kernel's. It gets rows in their own shape, such as images, and in its own
+    precision; or as integers, if it takes only those.
     """
 
     kernel: Kernel
     network: Callable[[Array], Array]
+    _shape: tuple[int, ...] | None = eqx.field(static=True, default=None)  # That of a row.
 
     def __init__(self, kernel: Kernel, network: Callable[[Array], Array]) -> None:
         if not callable(network):
             raise TypeError(f"`network` must be a function or Module of one row, not {network!r}.")
         self.kernel = as_kernel(kernel)
         self.network = network
+        self._shape = None
 
-    def _features(self, x: Array) -> Array:
-        with jax.default_matmul_precision("highest"):
-            return jax.vmap(lambda row: jnp.ravel(self.network(row)))(x).astype(x.dtype)
+    def _for_rows(self, x: Any) -> Kernel:
+        shape = tuple((x if hasattr(x, "shape") else as_floats(x, "x")).shape[1:])
+        if len(shape) < 2:
+            return self
+        shaped = jax.tree.map(lambda leaf: leaf, self)
+        object.__setattr__(shaped, "_shape", shape)
+        return shaped
+
+    def _features_of(self, x: Float[Array, "n d"]) -> Float[Array, "n p"]:
+        """Rows reach a kernel flat and as floats. The network gets the first form that it takes."""
+        width, weights = x.shape[1], jax.tree.leaves(eqx.filter(self.network, eqx.is_inexact_array))
+        own = [jax.dtypes.canonicalize_dtype(leaf.dtype) for leaf in weights[:1]]
+        shapes = [s for s in (self._shape, (width,), ()) if s is not None and math.prod(s) == width]
+        errors = []
+        for dtype, shape in product(dict.fromkeys([*own, x.dtype, *_TYPES]), shapes):
+            rows = x.reshape(len(x), *shape).astype(dtype)
+            try:
+                out = jax.vmap(lambda row: jnp.ravel(self.network(row)))(rows).astype(x.dtype)
+            except (TypeError, ValueError, IndexError) as error:
+                errors.append(error)
+                continue
+            if dtype != np.int32:
+                return out
+            exact = (x == jnp.round(x)) & (jnp.abs(x) * jnp.finfo(x.dtype).eps < 2)
+            return jnp.where(exact.all(axis=1, keepdims=True), out, jnp.nan)
+        raise errors[0]
+
+    def _states_units(self) -> bool:
+        return True
+
+    _in_units = Kernel._in_units
 
     def _evaluate(self, pairs: Pairs) -> Array:
-        return self.kernel._evaluate(pairs.map(self._features))
+        return self.kernel._evaluate(pairs.map(self._features_of))
 
     def _evaluate_diagonal(self, x: Array) -> Array:
-        return self.kernel._evaluate_diagonal(self._features(x))
+        return self.kernel._evaluate_diagonal(self._features_of(x))
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         name = getattr(self.network, "__name__", type(self.network).__name__)
@@ -136,8 +175,9 @@ class Dictionary(Combination):
     def pruned(self) -> "Dictionary":
         """The same kernel without its dropped terms, which then cost nothing. Not for jit."""
         theta = np.asarray(self.theta)
-        kept = np.flatnonzero(theta) if theta.any() else np.array([0])
-        weights = stored(theta[kept], "theta")
+        used = theta.reshape(-1, len(self.terms)).any(axis=0)  # By any member of a stack.
+        kept = np.flatnonzero(used) if used.any() else np.array([0])
+        weights = theta[..., kept].astype(np.float64)
         return eqx.tree_at(  # A subclass keeps its type, and so its `gram`.
             lambda k: (k.terms, k.raw_theta),
             self,
@@ -151,6 +191,9 @@ class Dictionary(Combination):
         return reduce(jnp.add, map(_weighted, self.theta**2, values))
 
     def formula(self, names: Sequence[str] | None = None) -> str:
+        if self.theta.ndim > 1:
+            kinds = ", ".join(type(term).__name__ for term in self.terms)
+            return f"Dictionary({kinds}), stacked in shape {self.theta.shape[:-1]}"
         kept = self.pruned()
         return " + ".join(
             f"{number_text(weight**2)} * {factor_text(term, names)}"

@@ -102,5 +102,5 @@ def with_levels(kernel: Any, levels: Levels, width: int) -> Any:
         terms = tuple(with_levels(term, levels, width) for term in kernel.terms)
         return eqx.tree_at(lambda k: k.terms, kernel, terms)
     if type(kernel) is Projected:  # Each level gets a direction of its own.
-        kernel = Projected(kernel.kernel, len(levels.columns), kernel.rank)
+        kernel = kernel._spread_over(levels.columns, levels.codes == _NUMBER)
     return OneHot(kernel, levels)

@@ -55,6 +55,15 @@ def from_log(leaf: Any) -> Any:
     return xp.exp(xp.clip(leaf, -LOG_LIMIT, LOG_LIMIT))
 
 
+def rescaled(kernel: Tree, field: str, scale: Any) -> Tree:
+    """`kernel` with the length whose logarithm is in `field`, or else 1, multiplied by `scale`."""
+    leaf = getattr(kernel, field)
+    logs = (np if isinstance(scale, np.ndarray) else jnp).log(scale.squeeze())
+    logs = logs if leaf is None else logs + unfrozen(leaf)
+    new = Frozen(logs) if leaf is None or _is_frozen(leaf) else logs
+    return eqx.tree_at(lambda k: getattr(k, field), kernel, new, is_leaf=lambda a: a is None)
+
+
 def unfrozen(leaf: Any) -> Any:
     """The array in a leaf that may be frozen; no gradient reaches a frozen one."""
     if not _is_frozen(leaf):
@@ -68,13 +77,15 @@ def thawed(kernel: Tree) -> Tree:
 
 
 def for_evaluation(kernel: Tree, dtype: Any) -> Tree:
-    """`kernel` with plain leaves of the data's type."""
+    """`kernel` with plain leaves of the data's type, but for those of a `Warped` network."""
 
     def cast(leaf: Any) -> Any:
+        if hasattr(leaf, "_features_of"):
+            return eqx.tree_at(lambda k: k.kernel, leaf, for_evaluation(leaf.kernel, dtype))
         real = eqx.is_array(leaf) and jnp.issubdtype(leaf.dtype, jnp.floating)
         return jnp.asarray(leaf, dtype) if real else leaf
 
-    return jax.tree.map(cast, thawed(kernel))
+    return jax.tree.map(cast, thawed(kernel), is_leaf=lambda a: hasattr(a, "_features_of"))
 
 
 def parameter_name(field: str) -> str:

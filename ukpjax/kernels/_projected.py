@@ -3,15 +3,16 @@
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from ukpjax._door import check_count
+from ukpjax._door import check_count, is_concrete
 from ukpjax._linalg.products import matmul
 from ukpjax.kernels._base import SharingKernel
 from ukpjax.kernels._pairs import Pairs
-from ukpjax.kernels._parameters import Frozen, unfrozen
+from ukpjax.kernels._parameters import Frozen, thawed, unfrozen
 from ukpjax.kernels._stationary import Radial
 
 _PACE = 0.3  # A is this multiple of what is stored, so that it learns more slowly than the rest.
@@ -56,6 +57,19 @@ class Projected(SharingKernel):
     def mixing(self) -> Float[Array, "d d"]:
         """`A`: entry (i, j) is how much of column i joins direction j."""
         return self._mixed(np.eye(len(unfrozen(self.raw_mixing)), dtype=np.float32))
+
+    def _spread_over(self, columns: Any, numeric: Any) -> "Projected":
+        """On features that come from these `columns`. Only the `numeric` ones begin mixed."""
+        wide, old = Projected(self.kernel, len(columns), self.rank), thawed(self)
+        mixing = old.raw_mixing[columns] * numeric[:, None]
+        if self.raw_basis is None:
+            new = {"raw_mixing": mixing[:, columns] * numeric[None]}
+        else:
+            used = not is_concrete(mixing) or mixing.any()
+            basis = old.raw_basis[:, columns] * numeric[None] if used else wide.raw_basis
+            new = {"raw_mixing": mixing, "raw_basis": basis}
+        leaves = [Frozen(a) if isinstance(vars(self)[k], Frozen) else a for k, a in new.items()]
+        return eqx.tree_at(lambda k: [getattr(k, name) for name in new], wide, leaves)
 
     def _mixed(self, rows: Any) -> Array:
         out = matmul(rows, _PACE * unfrozen(self.raw_mixing))

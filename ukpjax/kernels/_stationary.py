@@ -6,14 +6,15 @@ In the formulas, `r` is the Euclidean distance after dividing each column by its
 import abc
 from typing import Any
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax.kernels import _profiles
-from ukpjax.kernels._base import SharingKernel
+from ukpjax.kernels._base import Kernel, SharingKernel
 from ukpjax.kernels._pairs import Pairs
-from ukpjax.kernels._parameters import from_log, to_log
+from ukpjax.kernels._parameters import from_log, rescaled, to_log
 
 
 def per_column(value: Array, name: str, pairs: Pairs) -> Float[Array, "1 _"]:
@@ -78,6 +79,8 @@ class Gaussian(Radial):
 class Laplace(Stationary):
     """`exp(−‖(x − y)/lengthscale‖₁)`. For the Euclidean norm, see `Matern12`."""
 
+    _derivatives = 0
+
     def _evaluate(self, pairs: Pairs) -> Array:
         if self.lengthscale.size == 1:
             return jnp.exp(-pairs.manhattan / self.lengthscale.reshape(()))
@@ -87,6 +90,8 @@ class Laplace(Stationary):
 class Matern12(Radial):
     """`exp(−r)`, with `r = ‖(x − y)/lengthscale‖₂`."""
 
+    _derivatives = 0
+
     def _of_squared(self, t: Array) -> Array:
         return _profiles.matern12(t)
 
@@ -94,12 +99,16 @@ class Matern12(Radial):
 class Matern32(Radial):
     """`(1 + √3 r) exp(−√3 r)`, with `r = ‖(x − y)/lengthscale‖₂`."""
 
+    _derivatives = 1
+
     def _of_squared(self, t: Array) -> Array:
         return _profiles.matern32(3 * t)
 
 
 class Matern52(Radial):
     """`(1 + √5 r + 5r²/3) exp(−√5 r)`, with `r = ‖(x − y)/lengthscale‖₂`."""
+
+    _derivatives = 2
 
     def _of_squared(self, t: Array) -> Array:
         return _profiles.matern52(5 * t)
@@ -124,6 +133,8 @@ class RationalQuadratic(Radial):
 
 class Triangular(Stationary):
     """`(1 − r)₊^(⌊d/2⌋ + 1)` on `d` columns: the least power that is positive definite (Askey)."""
+
+    _derivatives = 0
 
     def _evaluate(self, pairs: Pairs) -> Array:
         r = _profiles.safe_sqrt(scaled_squared(pairs, self.lengthscale))
@@ -161,6 +172,12 @@ class Periodic(Stationary):
     def _evaluate(self, pairs: Pairs) -> Array:
         return jnp.exp(-0.5 * self._on_circle(pairs))
 
+    def _states_units(self) -> bool:
+        return True
+
+    def _in_units(self, scale: Any) -> Kernel:
+        return rescaled(self, "log_period", scale)
+
 
 class LocallyPeriodic(Periodic):
     """`Periodic(lengthscale, period) * Gaussian(decay)`. Without `decay`, it is `lengthscale`."""
@@ -179,3 +196,8 @@ class LocallyPeriodic(Periodic):
 
     def _evaluate(self, pairs: Pairs) -> Array:
         return jnp.exp(-0.5 * (self._on_circle(pairs) + scaled_squared(pairs, self.decay, "decay")))
+
+    def _in_units(self, scale: Any) -> Kernel:
+        decay = self.log_lengthscale if self.log_decay is None else self.log_decay
+        apart = eqx.tree_at(lambda k: k.log_decay, self, decay, is_leaf=lambda a: a is None)
+        return rescaled(rescaled(apart, "log_decay", scale), "log_period", scale)

@@ -136,7 +136,8 @@ def rebuild(
                 return _assemble(CLASSES[name], {k: read(v) for k, v in fields.items()})
             case {"class": [name, number], "fields": fields}:
                 cls = offered.code[name][number]
-                if not dataclasses.is_dataclass(cls) or _field_names(cls) != set(fields):
+                given = cls._completed(fields) if issubclass(cls, Stored) else fields
+                if not dataclasses.is_dataclass(cls) or _field_names(cls) != set(given):
                     raise TemplateError(
                         f"holds a `{name}` with the fields {sorted(fields)}, unlike the one in "
                         "`template`. Define the class as it was when the file was saved."

@@ -47,6 +47,7 @@ CLASSES: dict[str, type] = {
     "Matern12": kernels.Matern12,
     "Matern32": kernels.Matern32,
     "Matern52": kernels.Matern52,
+    "Measured": kernels.Measured,
     "Model": Model,
     "OneHot": OneHot,
     "Periodic": kernels.Periodic,
