@@ -40,7 +40,7 @@ PROGRAMS = {
     "pairwise": (with_gradient(ukpjax.pairwise), STACK),
     "explain": (partial(ukpjax.explain, k=2), X, X),
     "cka": (with_gradient(measures.cka, kernel=kernels.Gaussian()), X, X),
-    "deep kernel": (with_gradient(kernels.Warped(kernels.Gaussian(), lambda row: row @ LAYER)), X),
+    "deep kernel": (with_gradient(kernels.Warped(kernels.Gaussian(), lambda row: matmul(row, LAYER))), X),
     "own kernel": (with_gradient(ukpjax.distance, kernel=lambda x, y: (x @ y.T) ** 2), X, X),
     "learn_kernel": (train, X),
     "kernel_ridge": (with_gradient(predict), X),

@@ -12,6 +12,7 @@ from typing import Any
 
 # The modules that released pickles name and that are gone, each with all that lay under it.
 _GONE = ("ukpjax._learn", "ukpjax.flows", "ukpjax.probe")
+_HOMES = ("ukpjax", "ukpjax.losses", "ukpjax._flows.proximal")  # Of what has no stable name.
 # A pickled reference is factored again from its rows, so its old parts only have to be read.
 _RETIRED = ("Health", "Huge", "Route", "Smoother")
 
@@ -30,14 +31,13 @@ def blank(name: str) -> Any:
 
 
 def moved(name: str) -> Any:
-    """The stored class, or the loss, that a release had under this name."""
+    """The class or function that a release had under this name."""
     if name in _RETIRED:
         return _Retired
-    if not name.startswith("_"):
-        if found := _classes().get(name) or getattr(import_module("ukpjax.losses"), name, None):
-            return found
-        if name[0].isupper():
-            return getattr(import_module("ukpjax"), name)
+    if not name.startswith("__"):
+        for known in (_classes(), *(vars(import_module(home)) for home in _HOMES)):
+            if name in known:
+                return known[name]
     raise AttributeError(f"ukpjax has nothing named {name!r}.")
 
 

@@ -156,8 +156,8 @@ def test_a_sample_loads_and_gives_what_it_gave(name):
     np.testing.assert_array_equal(
         given_by(name, pickle.loads(again := pickle.dumps(sample))), given
     )
-    modules = set(re.findall(rb"ukpjax\.[a-z_]+", again))
-    assert name == "kernel" or modules <= {b"ukpjax._pickles", b"ukpjax.sklearn", b"ukpjax.losses"}
+    modules = set(re.findall(rb"ukpjax\.(?:\w+\.)?([a-z_]+)", again))
+    assert modules <= {b"_pickles", b"sklearn", b"losses", b"_functions"}
     if not hasattr(sample, "get_params"):
         saved = ukpjax.load(FOLDER / f"{name}.ukp")
         np.testing.assert_allclose(given_by(name, saved), expected, rtol=2e-3, atol=1e-4)
