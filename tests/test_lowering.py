@@ -14,7 +14,6 @@ from ukpjax._linalg.devices import assuming
 
 X = jax.ShapeDtypeStruct((260, 6), np.float32)
 STACK = jax.ShapeDtypeStruct((3, 260, 6), np.float32)
-LAYER = np.ones((6, 3), np.float32)
 MIXTURE = kernels.Dictionary(
     [kernels.Matern32(np.ones(6)), kernels.Laplace(), kernels.Periodic(), kernels.Polynomial()]
 )
@@ -40,7 +39,7 @@ PROGRAMS = {
     "pairwise": (with_gradient(ukpjax.pairwise), STACK),
     "explain": (partial(ukpjax.explain, k=2), X, X),
     "cka": (with_gradient(measures.cka, kernel=kernels.Gaussian()), X, X),
-    "deep kernel": (with_gradient(kernels.Warped(kernels.Gaussian(), lambda row: matmul(row, LAYER))), X),
+    "deep kernel": (with_gradient(kernels.Warped(kernels.Gaussian(), jnp.tanh)), X),
     "own kernel": (with_gradient(ukpjax.distance, kernel=lambda x, y: (x @ y.T) ** 2), X, X),
     "learn_kernel": (train, X),
     "kernel_ridge": (with_gradient(predict), X),

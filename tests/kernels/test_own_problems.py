@@ -1,5 +1,7 @@
 """Linear measurements, networks on any rows, and kernels in the data's units."""
 
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -69,9 +71,9 @@ def test_measured_refuses_a_kernel_that_is_too_rough(kernel, operators):
         K.Measured(kernel, OPERATORS[:operators])(ROWS[ROWS[:, 2] < operators])
 
 
-def test_measured_takes_a_smooth_function_and_is_stored_with_a_template(tmp_path):
+def test_measured_takes_a_smooth_function_and_is_stored_with_a_template():
     rows, own = ROWS[ROWS[:, 2] < 2], K.Measured(K.matern32, OPERATORS[:2])
-    ukpjax.save(path := tmp_path / "k.ukp", K.Measured(K.Matern32(), OPERATORS[:2]))
+    path = Path(__file__).parents[1] / "storage/format3/measured.ukp"  # Of a `Matern32()`.
     loaded = ukpjax.load(path, template=K.Measured(K.Matern32(3.0), OPERATORS[:2]))
     np.testing.assert_allclose(loaded(rows), own(rows), atol=1e-5)
     with pytest.raises(ValueError, match=r"index, from 0 to 1, but is 2 in row 2"):

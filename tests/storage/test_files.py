@@ -33,7 +33,7 @@ def round_trip(path, obj, **options):
 
 def test_every_public_kernel_comes_back_equal(path):
     composite = (kernels.Columns, kernels.Warped, kernels.Dictionary, kernels.Sum, kernels.Product)
-    others = kernels.Kernel, kernels.Projected
+    others = kernels.Kernel, kernels.Projected, kernels.Measured
     public = [getattr(kernels, name) for name in kernels.__all__]
     plain = [k() for k in public if isinstance(k, type) and k not in (*composite, *others)]
     kernel = kernels.Dictionary(
@@ -208,7 +208,7 @@ def test_foreign_and_missing_files_are_named(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"format": 3}, "has format 3, which is newer"),
+        ({"format": 4}, "has format 4, which is newer"),
         ({"value": {"class": "Spectral", "fields": {}}}, "'Spectral', which this version"),
         ({"value": {"class": "Linear", "fields": {"bias": 1}}}, "'Linear.bias', which"),
         ({"value": {"function": "os.getcwd"}}, "'os.getcwd', which this version"),

@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from ukpjax.storage._description import TemplateError, Writer, rebuild
 from ukpjax.storage._writing import replacing
 
-FORMAT = 2
+FORMAT = 3
 _KEY = "ukpjax"
 _DEPTH = 256  # of brackets in the description, where a list or an object takes two
 
