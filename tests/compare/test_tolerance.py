@@ -4,6 +4,7 @@ import dataclasses
 import math
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -13,6 +14,7 @@ from scipy.spatial.distance import cdist
 import ukpjax
 from tests import oracles
 from ukpjax import kernels
+from ukpjax._compare import comparisons
 from ukpjax._compare.comparisons import comparison
 from ukpjax._compare.precision import Table, of_pair
 from ukpjax._compare.resolution import Health
@@ -41,7 +43,7 @@ def ranks(monkeypatch):
         return table(whole, m, ranks, *rest)
 
     monkeypatch.setattr(tolerance, "tiled_table", listed)
-    monkeypatch.setattr(ladder, "_OVERHEAD", -1e9)
+    monkeypatch.setattr(tolerance, "_OVERHEAD", -1e9)
     monkeypatch.setattr(ladder, "_RANKS", np.array([32, 128, 2**14]))
     monkeypatch.setattr(tiles, "_CPU_SIZE", 150)
     return tried
@@ -195,9 +197,51 @@ def test_refusals(options, message):
         ukpjax.distance(A, B, **options)
 
 
-def test_the_exact_route_names_tol_when_it_refuses():
-    with pytest.raises(ValueError, match="tol="):
+def test_past_its_most_rows_the_default_refuses_and_names_the_other_routes(ranks):
+    with pytest.raises(ValueError, match=r"fingerprint.*tol=.*200,000 rows"):
         ukpjax.distance(np.ones(300_000), np.ones(300_000))
+    assert not ranks
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """The default takes these rows for enough to repay compiling."""
+    monkeypatch.setattr(tolerance, "COMPILATION", 0)
+
+
+def test_the_default_takes_a_route_for_each_lam(large, ranks):
+    lams = [0.03, 1e-4, 1.0]
+    found = ukpjax.distance(A, B, lam=lams)
+    np.testing.assert_allclose(found, [oracles.distance(A, B, lam) for lam in lams], rtol=1e-3)
+    assert found[1] == ukpjax.distance(A, B, lam=1e-4, method="cholesky")
+    assert ranks == [32]
+
+
+def test_the_default_stays_exact_where_it_promises_to(large, ranks):
+    call = partial(ukpjax.distance, A, lam=0.03)
+    found = [jax.jit(call)(B), jax.jit(lambda: call(B))(), jax.value_and_grad(call)(B)[0]]
+    with jax.enable_x64():
+        found += [call(np.float64(B))]
+    found += [call(B, method="cholesky")]
+    np.testing.assert_allclose(found, oracles.distance(A, B, 0.03), rtol=2e-5)
+    assert not ranks
+
+
+@pytest.mark.parametrize("all_pairs", [False, True])
+def test_the_default_goes_on_where_the_exact_route_does_not_fit(all_pairs, ranks):
+    call = (lambda a, b, **k: ukpjax.pairwise([a], [b], **k)) if all_pairs else ukpjax.distance
+    found = call(A, B, lam=1.0, memory_limit=1.5e6)
+    assert float(found.sum()) == pytest.approx(oracles.distance(A, B, 1.0), rel=1e-3)
+    with pytest.raises(ValueError, match="`memory_limit` allows"):
+        call(A, B, lam=1.0, memory_limit=1.5e6, method="cholesky")
+    assert ranks == [32]
+
+
+def test_the_memory_check_counts_an_accelerators_batch_over_lam(monkeypatch):
+    one, grid = (comparison({"a": A, "b": B}, lam=lam) for lam in (0.1, LAMS))
+    assert grid.memory() == one.memory()
+    monkeypatch.setattr(comparisons, "device_of", lambda _: SimpleNamespace(platform="gpu"))
+    assert grid.memory() == len(LAMS) * one.memory()
 
 
 @pytest.mark.parametrize(

@@ -16,12 +16,12 @@ from ukpjax._compare import blocks, norms, settings
 from ukpjax._compare.comparisons import Comparison, comparison
 from ukpjax._compare.distances import Representation, between_fingerprints, finished
 from ukpjax._compare.fingerprints.fingerprint import Fingerprint
-from ukpjax._compare.precision import Table, refined, report
+from ukpjax._compare.precision import Table, report
 from ukpjax._compare.routes import Prepared, Route
 from ukpjax._compare.tolerance.refinement import Tolerance
 from ukpjax._door import Named, check_running, enumerated, is_concrete
 from ukpjax._linalg.batching import batch_map, each_pair
-from ukpjax._linalg.devices import by_platform
+from ukpjax._linalg.devices import by_platform, device_of
 from ukpjax.kernels import Kernel
 from ukpjax.solvers import Cholesky, Eigh
 
@@ -35,11 +35,12 @@ class _SquaredUKP(blocks.Measure):
     order: float = eqx.field(static=True)
     relative: bool = eqx.field(static=True)
     eigh_on_accelerators: bool = eqx.field(static=True)
+    together: int = eqx.field(static=True)
 
     def footprint(self, n: int) -> tuple[int, int]:
         entries = n * self.route.solver.columns(n)
         halved = self.order == 2 and not self.route.solver.thin
-        return entries, len(self.route.lam) * entries // (2 if halved else 1)
+        return self.together * entries, len(self.route.lam) * entries // (2 if halved else 1)
 
     def prepare(self, x: Array, weights: Array) -> Prepared:
         return self.route.prepare(x, weights)
@@ -108,8 +109,8 @@ def pairwise(
         memory_limit: bytes to work in, beyond the inputs; by default half the device's memory.
             Embeddings that do not fit are computed again when needed.
         progress: show a progress bar.
-        mesh: divide the representations, and then the pairs, among these devices. With `tol`,
-            divide the tiles.
+        mesh: divide the representations, and then the pairs, among these devices. On the route of
+            `tol`, divide the tiles.
 
     Returns:
         Shape (M, N), or (L, M, N) for `lam` of shape (L,).
@@ -151,17 +152,17 @@ class Plan:
             whole = whole.padded()
         running: dict[str, Any] = dict(memory_limit=limit, progress=progress)
 
-        def exactly(part: Comparison, m: int | None, *_: Any, mesh: Mesh | None = None) -> Table:
-            measure = _measure(part, order, self.auto)
-            remedy = settings.remedy(tol)
+        def exactly(part: Comparison, m: int | None, mesh: Mesh | None) -> Table:
+            measure, remedy = _measure(part, order, self.auto, mesh), settings.remedy(tol)
             return Table(*blocks.all_pairs(measure, part, m, remedy=remedy, mesh=mesh, **running))
 
-        if tol is not None and order == 2:
-            table = Tolerance(tol, exactly, self.rank, mesh=mesh, **running).table(whole, m)
-        else:
-            n = len(whole.rows[0])
-            needed = blocks.least_memory(_measure(whole, order, False), n, whole.dtype)
-            table = refined(exactly(whole, m, mesh=mesh), whole, exactly, needed, limit, tol)
+        def needed(part: Comparison) -> int:
+            measure = _measure(part, order, False, mesh)
+            return blocks.least_memory(measure, len(part.rows[0]), part.dtype)
+
+        auto = self.auto and settings.is_open("auto", order, self.rank, tol)
+        search = Tolerance(tol, exactly, needed, auto, self.rank, mesh=mesh, **running)
+        table = search.table(whole, m)
         lam = whole.route.lam
         return finished(table, lam, whole.grid, self.integrate, root=True, same=m is None), table
 
@@ -189,10 +190,11 @@ def planned(
     return whole, Plan(split, order, integrate, method == "auto", rank, tol, memory_limit, mesh)
 
 
-def _measure(part: Comparison, order: float, auto: bool) -> _SquaredUKP:
+def _measure(part: Comparison, order: float, auto: bool, mesh: Mesh | None) -> _SquaredUKP:
     lam = part.route.lam
     precise = part.dtype == np.float64 or (
         is_concrete(lam) and jax.device_get(lam).min() >= 0.999 * _FLOAT32_LAM
     )
     free = auto and isinstance(part.route.solver, Cholesky) and not any(part.known)
-    return _SquaredUKP(part.route, order, part.relative, bool(free and precise))
+    together = part.route.together(len(part.rows[0]), device_of(part.rows, mesh))
+    return _SquaredUKP(part.route, order, part.relative, bool(free and precise), together)

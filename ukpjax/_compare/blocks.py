@@ -17,7 +17,7 @@ from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.representations import row_weights
 from ukpjax._door import check_running
 from ukpjax._linalg.batching import batch_map, spread, stacked
-from ukpjax._linalg.devices import check_memory, device_memory, device_of
+from ukpjax._linalg.devices import check_memory, device_of, working_memory
 from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 
@@ -113,7 +113,7 @@ def _plan(
     matrix, stored = (entries * dtype.itemsize for entries in measure.footprint(n))
     least = least_memory(measure, n, dtype)
     check_memory(least, f"Comparing {n:,} rows", remedy, device, limit)
-    budget = max(least, device_memory(device) // 2) if limit is None else int(limit)
+    budget = max(least, working_memory(device, limit))
     devices = 1 if mesh is None else mesh.size
     if device.platform == "cpu":  # A batch runs as a loop, so its members share a workspace.
         fixed, each = _WORKSPACE * matrix, matrix + stored

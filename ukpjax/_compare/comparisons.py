@@ -1,5 +1,6 @@
 """Representations of the same inputs made ready for comparison. Any may be factored already."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -22,7 +23,7 @@ from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.programs import compiled, constant
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Kernel
-from ukpjax.solvers import Nystrom
+from ukpjax.solvers import Nystrom, Task, cheapest
 
 _MATRICES = 8  # Matrices of the solver's size that one comparison holds at its peak.
 _PADDED_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
@@ -102,17 +103,29 @@ class Comparison(NamedTuple):
         """Rows that the mask keeps."""
         return len(self.rows[0]) if self.mask is None else int(np.sum(jax.device_get(self.mask)))
 
-    @property
     def memory(self) -> int:
         """Bytes needed at the peak, for two representations."""
         n = len(self.rows[0])
-        return _MATRICES * n * self.route.solver.columns(n) * self.dtype.itemsize
+        matrices = _MATRICES * self.route.together(n, device_of(self.rows))
+        return matrices * n * self.route.solver.columns(n) * self.dtype.itemsize
 
-    def checked_size(self, remedy: str, limit: float | None = None) -> "Comparison":
-        """Itself, unless it cannot fit in memory."""
-        what = f"Comparing {len(self.rows[0]):,} rows"
-        check_memory(self.memory, what, remedy, device_of(self.rows), limit)
+    def checked_size(self, remedy: str, limit: float | None = None, kept: int = 0) -> "Comparison":
+        """Itself, unless it cannot fit in memory beside `kept` smoothers."""
+        n = len(self.rows[0])
+        needed = self.memory() + kept * n * self.route.solver.columns(n) * self.dtype.itemsize
+        check_memory(needed, f"Comparing {n:,} rows", remedy, device_of(self.rows), limit)
         return self
+
+    def task(self, m: int | None) -> Task:
+        """Its sizes, for the first `m` representations against the rest, or all pairs."""
+        (count, ridges), width = self.sizes, max(x.shape[1] for x in self.rows)
+        pairs = count * (count - 1) // 2 if m is None else m * (count - m)
+        return Task(self.route.kernel, len(self.rows[0]), width, ridges, count, pairs)
+
+    def at(self, index: Any, m: int | None) -> "Comparison":
+        """At some of its λ, by the exact solver that is cheapest for those."""
+        part = self._replace(route=dataclasses.replace(self.route, lam=self.route.lam[index]))
+        return part._replace(route=dataclasses.replace(part.route, solver=cheapest(part.task(m))))
 
     def weights(self) -> Array:
         return row_weights(self.mask, len(self.rows[0]), self.dtype)
@@ -239,7 +252,8 @@ def reference(
     one = comparison(
         {"rep": rep}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,
         filter=filter, rank=rank,
-    ).checked_size(settings.SMALLER)  # fmt: skip
+    )  # fmt: skip
+    one.checked_size(settings.SMALLER, kept=len(one.route.lam))
     # JAX may share a NumPy array's memory, and the caller may write to that later.
     one = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, one)
     smoothers, health = _embed(one)

@@ -12,7 +12,7 @@ from ukpjax._compare import norms, settings
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.fingerprints import fingerprint as fingerprints
 from ukpjax._compare.fingerprints.fingerprint import Fingerprint
-from ukpjax._compare.precision import Table, of_pair, report
+from ukpjax._compare.precision import Table, report
 from ukpjax._compare.tolerance.refinement import Tolerance
 from ukpjax._door import AnyArray, Named, check_running
 from ukpjax._linalg.programs import compiled
@@ -64,8 +64,10 @@ def distance(
             Default True. "median" scales it to median distance 1 instead, so that a lengthscale
             is a multiple of that. "robust" first pulls in the few rows of huge norm, if any.
         method: "cholesky" (fastest and most accurate for a few λ), "eigh" (one decomposition
-            serves every λ), "covariance" (`kernels.Linear` only; linear in n) or "auto".
-            All are exact.
+            serves every λ) and "covariance" (`kernels.Linear` only; linear in n) are exact. "auto"
+            takes the cheapest route for each λ, which on thousands of rows is that of `tol=1e-3`.
+            It stays exact under `jit`, `vmap` and `grad`, and in float64. Past 200,000 rows it
+            refuses what the exact route cannot hold.
         mask: shape (n,), True for rows to keep. Other rows may hold anything.
         norm: "frobenius", "operator" (the worst gap itself), "nuclear" or a Schatten order.
         filter: "tikhonov" (`s/(s + λ)`, the default) or "showalter" (`1 − exp(−s/λ)`), applied to
@@ -76,7 +78,7 @@ def distance(
             unless the exact route is cheaper. With `tol`, `rank` is only the first rank to try.
             Under `jit` it is needed and is the only one, and a result that misses `tol` is NaN.
         memory_limit: bytes to work in, beyond the inputs. Work that cannot fit is refused.
-        mesh: with `tol`, devices to divide the tiles among.
+        mesh: devices to divide the tiles among, on the route of `tol`.
 
     Returns:
         A scalar, or shape (L,) for `lam` of shape (L,). The slope at distance 0 is 0.
@@ -129,10 +131,9 @@ def between_two(
         part = part.checked_size(settings.remedy(tol), limit)
         return _squares(part if limit else part.padded(), order=order)
 
-    if tol is None or order != 2:
-        table = of_pair(exactly, both, tol, limit)
-    else:
-        table = Tolerance(tol, exactly, options["rank"], limit, mesh=mesh).table(both, 1)
+    rank = options.get("rank")
+    auto = settings.is_open(options.get("method"), order, rank, tol)
+    table = Tolerance(tol, exactly, Comparison.memory, auto, rank, limit, mesh=mesh).table(both, 1)
     report(table, both, list(named))
     return finished(table, both.route.lam, both.grid, integrate, root=root, single=True)
 

@@ -132,7 +132,7 @@ def of_pair(
     compute: Callable[[Comparison], Table], both: Comparison, tol: float | None, limit: float | None
 ) -> Table:
     """What `compute` finds of two representations, `refined`."""
-    return refined(compute(both), both, lambda part, *_: compute(part), both.memory, limit, tol)
+    return refined(compute(both), both, lambda part, *_: compute(part), both.memory(), limit, tol)
 
 
 def report(table: Table, whole: Comparison, names: list[str]) -> None:

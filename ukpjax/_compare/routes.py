@@ -13,7 +13,7 @@ from ukpjax._compare.medians import median_distance
 from ukpjax._compare.representations import filled, normalized
 from ukpjax._compare.resolution import Health, Shape, gram_shape, huge_rows
 from ukpjax._door import AnyArray
-from ukpjax._linalg.batching import batch_map
+from ukpjax._linalg.batching import batch_map, batch_size
 from ukpjax._linalg.programs import constant
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._gram import Gram
@@ -60,6 +60,11 @@ class Route(eqx.Module):
         rounding = factorisation.rounding(h, shape.trace)
         health = Health(h.diagonal().sum(), rounding, shape.trace / lam, *shape[1:])
         return h, lax.stop_gradient(health)
+
+    def together(self, n: int, device: Any) -> int:
+        """How many λ `device` works on at once, for n rows."""
+        most = 1 if device.platform == "cpu" else batch_size(n * self.solver.columns(n))
+        return min(len(self.lam), most)
 
     def over_grid(self, function: Callable[..., Any], weights: Array, *grids: Any) -> Any:
         """`function(lam, *items)` at each λ, for rows with these weights."""

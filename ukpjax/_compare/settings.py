@@ -25,13 +25,18 @@ from ukpjax.kernels._parameters import thawed
 from ukpjax.solvers.smoothers import Thin
 
 SMALLER = "Use fewer rows, `rank=`, or `ukpjax.fingerprint`, which streams."
+MOST_ROWS = 200_000  # Unasked, no more are deflated: two CPU cores take ten minutes for a pair.
 _SCALES = ("median", "robust")
 
 
 def remedy(tol: float | None) -> str:
     """What to do when the exact route does not fit in memory."""
     if tol is None:
-        return f"{SMALLER} Or pass `tol=1e-3`, which needs no n × n array."
+        return (
+            f"{SMALLER} Or pass `tol=1e-3`, which needs no n × n array. method='auto' takes that "
+            f"route unasked only for distances in float32 on up to {MOST_ROWS:,} rows, outside "
+            "`jit` and `grad`."
+        )
     return (
         "`tol` avoids that only for the default `norm` and `filter`, without a `Reference`, and "
         "with memory for its `rank`. Change these, or use fewer rows."
@@ -96,6 +101,11 @@ def choose_route(
     route = Route(kernel, lam.reshape(-1), solver, normalization(normalize))
     check_norm(route, order)
     return route
+
+
+def is_open(method: str | None, order: float, rank: int | None, tol: float | None) -> bool:
+    """Whether these settings allow deflation."""
+    return method in (None, "auto") and order == 2 and (rank is None or tol is not None)
 
 
 def check_tolerance(tol: Any, method: str, rank: int | None) -> None:

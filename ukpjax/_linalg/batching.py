@@ -44,9 +44,14 @@ def stacked(items: Any) -> Any:
     return jax.tree.map(lambda *x: jnp.stack(x), *items)
 
 
+def batch_size(entries: int) -> int:
+    """The most items that an accelerator takes at once, if each one's largest matrix has these."""
+    return max(_BATCH_ENTRIES // entries, 1)
+
+
 def batch_map(function: Callable[..., Any], *batches: Any, entries: int = 1) -> Any:
     """Map over the leading axis. `entries`, in one item's largest matrix, bounds the batch."""
-    count, most = count_of(batches), max(_BATCH_ENTRIES // entries, 1)
+    count, most = count_of(batches), batch_size(entries)
     if count == 1:
         return member(function(*member(batches, 0)), None)
 

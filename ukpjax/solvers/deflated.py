@@ -150,7 +150,7 @@ class Deflated(Solver):
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
 
     def work(self, task: Task) -> float:
-        """Its `cost`, which is not offered to "auto" because it is not exact."""
+        """Its `cost`, which depends on the rank."""
         n, k = task.rows, self.rank
         passes = n**2 * (3 * task.width + 2 * k + task.ridges * (k + 2 * PROBES + 100))
         return (
