@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,12 +21,13 @@ from ukpjax._compare.routes import Embedded, Route
 from ukpjax._door import AnyArray, Named, checked_rows, is_concrete
 from ukpjax._linalg.batching import side_by_side, stacked
 from ukpjax._linalg.devices import check_memory, device_of
-from ukpjax._linalg.programs import compiled, constant
+from ukpjax._linalg.programs import compiled, constant, small_work
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Kernel
 from ukpjax.solvers import Nystrom, Task, cheapest
 
 _MATRICES = 8  # Matrices of the solver's size that one comparison holds at its peak.
+_SMALL = 2**19  # Entries of all smoothers, on which a tuned program would save a few ms a call.
 _PADDED_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
 
 
@@ -126,6 +128,12 @@ class Comparison(NamedTuple):
         """At some of its λ, by the exact solver that is cheapest for those."""
         part = self._replace(route=dataclasses.replace(self.route, lam=self.route.lam[index]))
         return part._replace(route=dataclasses.replace(part.route, solver=cheapest(part.task(m))))
+
+    def effort(self) -> AbstractContextManager[None]:
+        """The scope to run it in, which gives a small one programs that compile quickly."""
+        (count, ridges), n = self.sizes, len(self.rows[0])
+        entries = count * n * (ridges * n + max(x.shape[1] for x in self.rows) // 2)
+        return small_work(entries <= _SMALL and is_concrete(self))
 
     def weights(self) -> Array:
         return row_weights(self.mask, len(self.rows[0]), self.dtype)
@@ -256,7 +264,8 @@ def reference(
     one.checked_size(settings.SMALLER, kept=len(one.route.lam))
     # JAX may share a NumPy array's memory, and the caller may write to that later.
     one = jax.tree.map(lambda x: x.copy() if isinstance(x, np.ndarray) else x, one)
-    smoothers, health = _embed(one)
+    with one.effort():
+        smoothers, health = _embed(one)
     if is_concrete(health):
         check_factored(jax.device_get(health.dimension), jax.device_get(health), ["rep"])
     embedded = smoothers, jax.tree.map(lambda x: x[0], health)

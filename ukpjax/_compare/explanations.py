@@ -91,7 +91,8 @@ def explain(
     if labels is not None:
         labels = checked_labels(labels, {"a": a, "b": b}, both.rows[0], both.mask)
     both = within(both, tol, rank, memory_limit, mesh, least_rank=int(k))
-    table = of_pair(partial(_explain, labels=labels, k=int(k)), both, tol, memory_limit)
+    with both.effort():
+        table = of_pair(partial(_explain, labels=labels, k=int(k)), both, tol, memory_limit)
     report(table, both, ["a", "b"])
     return table.extra
 

@@ -26,6 +26,7 @@ _latest: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
 _ahead: ContextVar[bool] = ContextVar("ahead", default=False)
+_small: ContextVar[bool] = ContextVar("small", default=False)
 _begun: weakref.WeakKeyDictionary[Any, Future[None]] = weakref.WeakKeyDictionary()
 
 
@@ -41,7 +42,7 @@ def compiled(
 
     @functools.lru_cache(KEPT)
     def program(
-        structure: Any, static: tuple[Any, ...], platform: str | None, hurry: bool, *_: Any
+        structure: Any, static: tuple[Any, ...], platform: str | None, hurry: int, *_: Any
     ) -> Any:
         def traced(donated: list[Any], kept: list[Any]) -> Any:
             arrays = donated + kept
@@ -52,18 +53,19 @@ def compiled(
             return out, _Static(*jax.tree.flatten(rest))
 
         traced.__name__ = function.__name__
-        return jax.jit(traced, donate_argnums=0, compiler_options=_hurry() if hurry else None)
+        options = _hurry(hurry > 1) if hurry else None
+        return jax.jit(traced, donate_argnums=0, compiler_options=options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         static: Any = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        platform, hurry = assumed_platform(), False
+        platform, hurry = assumed_platform(), 0
         if concrete := not _tracing(arrays):
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
             platform = device_of(arrays, mesh).platform
-            hurry = hurried and platform == "cpu"
+            hurry = (2 if _small.get() else hurried) if platform == "cpu" else 0
             if (calls := _calls.get()) is not None and not _ahead.get():
                 calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"]))
             arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
@@ -101,6 +103,20 @@ def ahead() -> Iterator[None]:
         _ahead.reset(token)
 
 
+@contextlib.contextmanager
+def small_work(small: bool) -> Iterator[None]:
+    """In here, if `small`, a CPU gets plain programs: quick to compile, and up to half as fast."""
+    token = _small.set(small)
+    try:
+        yield
+    finally:
+        _small.reset(token)
+
+
+def is_small_work() -> bool:
+    return _small.get()
+
+
 def _begin(jitted: Any, *arguments: Any) -> None:
     lowered, x64 = jitted.lower(*arguments), jax.config.values["jax_enable_x64"]
 
@@ -124,8 +140,10 @@ def _mark_used(jitted: Any) -> None:
 
 
 @functools.cache
-def _hurry() -> dict[str, Any] | None:
+def _hurry(small: bool) -> dict[str, Any] | None:
     """Options that halve the time to compile for a CPU, in the versions of XLA that have them."""
+    if small:
+        return (_hurry(False) or {}) | {"xla_backend_optimization_level": 0}
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     nothing = jax.device_put(np.zeros(0, np.float32), host_device())
     try:

@@ -101,7 +101,8 @@ class Tolerance:
         return table._replace(squares=jnp.where(passed, 1, jnp.nan) * table.squares)
 
     def _exactly(self, whole: Comparison, m: int | None) -> Table:
-        return self.exact(whole, m, mesh=self.mesh)
+        with whole.effort():
+            return self.exact(whole, m, mesh=self.mesh)
 
     def _adapted(self, whole: Comparison, m: int | None, ranks: np.ndarray | None = None) -> Table:
         """Start from `ranks`, which has one for each representation and λ."""
