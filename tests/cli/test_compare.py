@@ -32,7 +32,7 @@ def test_every_format_gives_the_distances_of_the_api(ukp):
     found = json.loads(result.out)
     assert found["names"] == ["a", "both:b", "both:c", "s:layer2", "s:layer10", "t"]
     np.testing.assert_array_equal(found["distances"], ukpjax.pairwise([A, B, C, B, C, C]))
-    assert (found["settings"]["lam"], found["settings"]["normalize"]) == (0.01, True)
+    assert (found["settings"]["lam"], found["settings"]["normalize"]) == (0.01, "robust")
     assert "note: t.tsv: left out column 'id'" in result.err
 
 

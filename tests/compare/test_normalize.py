@@ -71,15 +71,10 @@ def test_the_medians_slope_is_spread_over_the_rows():
 @pytest.mark.parametrize("size", [100, 1e12])
 def test_huge_rows_are_named_and_masking_them_is_a_remedy(size):
     with pytest.warns(ukpjax.ResolutionWarning, match=r"`b` has .* 6 of 120 rows \(row \d*3 is"):
-        ukpjax.distance(A, spiked(B, size))
+        ukpjax.distance(A, spiked(B, size), normalize=True)
     keep = np.arange(120) % 20 != 3
     found = ukpjax.distance(A, spiked(B, size), mask=keep)
     assert found == pytest.approx(oracles.distance(A[keep], B[keep]), rel=1e-4)
-
-
-def test_a_fingerprint_warns_of_huge_rows_too():
-    with pytest.warns(ukpjax.ResolutionWarning, match="variance in a few rows"):
-        ukpjax.fingerprint(spiked(B), size=8, rank=120)
 
 
 def test_a_median_bears_huge_rows_until_they_cost_digits():
@@ -91,7 +86,9 @@ def test_a_median_bears_huge_rows_until_they_cost_digits():
 
 def test_rows_that_are_equal_anyway_draw_no_warning():
     rare = np.where(np.arange(120)[:, None] < 6, B, 0)
-    assert ukpjax.distance(A, rare) == pytest.approx(oracles.distance(A, rare), rel=1e-4)
+    assert ukpjax.distance(A, rare, normalize=True) == pytest.approx(
+        oracles.distance(A, rare), 1e-4
+    )
 
 
 def test_an_unknown_scale_is_refused():

@@ -44,7 +44,7 @@ def alignment_loss(
     max_tokens: int = 256,
     kernel: Kernel | None = None,
     lam: ArrayLike | None = None,
-    normalize: bool | str = "robust",
+    normalize: bool | str | None = None,
     relative: bool = False,
 ) -> Float[Array, ""]:
     """The mean over pairs of layers of `squared_distance`, with real tokens as rows.
@@ -61,8 +61,7 @@ def alignment_loss(
             Without it they are spread over the batch in a fixed pattern.
         max_tokens: the most rows to take from a layer. The cost grows as its cube, and does not
             depend on the size of the batch.
-        kernel, lam, normalize, relative: as in `distance`, with one `lam`. Unless a few rows have a
-            huge norm, "robust" gives what True does.
+        kernel, lam, normalize, relative: as in `distance`, with one `lam`.
     """
     check_count(max_tokens, "max_tokens", minimum=2)
     check_one_lam(lam)

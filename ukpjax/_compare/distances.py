@@ -60,9 +60,9 @@ def distance(
             0 is the same and 1 is unrelated, whatever `lam` and n. Frobenius norm only.
         kernel: a kernel, or a function of two matrices. Default `kernels.Gaussian(1.0)`.
         lam: the ridge λ. Default 1e-2. A vector gives one distance per entry.
-        normalize: centre each representation and scale it to mean squared row norm 1.
-            Default True. "median" scales it to median distance 1 instead, so that a lengthscale
-            is a multiple of that. "robust" first pulls in the few rows of huge norm, if any.
+        normalize: True centres each representation and scales it to mean squared row norm 1.
+            "robust", the default, is the same unless some rows are huge: it then measures both on
+            the others, and pulls those in. "median" scales to median distance 1.
         method: "cholesky" (fastest and most accurate for a few λ), "eigh" (one decomposition
             serves every λ) and "covariance" (`kernels.Linear` only; linear in n) are exact. "auto"
             takes the cheapest route for each λ, which on thousands of rows is that of `tol=1e-3`.
@@ -209,6 +209,8 @@ def between_fingerprints(
         raise ValueError("Fingerprints give the Frobenius norm only, with no `mask` or `method`.")
     first = next(iter(reps.values()))
     held = {name: getattr(first, name) for name in ("kernel", "lam", "normalize", "rank")}
+    if all(fp._serves(options["normalize"]) for fp in (reps | (others or {})).values()):
+        held["normalize"] = options["normalize"]
     settings.check_same("fingerprint", held | {"filter": "tikhonov", "method": "auto"}, options)
     lam = settings.lam_grid(first.lam, integrate)
     right = None if others is None else list(others.values())

@@ -11,6 +11,8 @@ from jaxtyping import Array, Float
 from ukpjax._door import AnyArray, is_concrete
 from ukpjax.kernels import Kernel
 
+ROUNDING = 32  # Rows that differ by fewer units of rounding are equal.
+
 
 def for_device(
     x: AnyArray, mask: AnyArray | None, kernel: Kernel, normalize: bool | str
@@ -23,9 +25,19 @@ def for_device(
         x = np.where(keep[:, None], x, x[keep.argmax()])
     if not normalize:
         return x - kernel._shiftable(x.shape[1]) * x[0]
-    x = x - (np.median(x, axis=0) if normalize == "robust" else x[0])  # That row may be huge.
-    x /= max(x.max(), -x.min()) or 1
+    origin = least_row(x, len(x), np)
+    x = x - origin
+    sizes = np.maximum(x.max(axis=1), -x.min(axis=1))
+    if sizes.max() > 1e6 * (noise := ROUNDING * np.spacing(np.abs(origin).max())):
+        x[sizes <= noise] = 0  # Once the offset is gone, they would pass for a bulk of their own.
+    x /= sizes.max() or 1
     return x
+
+
+def least_row(x: AnyArray, count: Any, xp: Any) -> AnyArray:
+    """The smallest of the first `count` rows. Subtracting a huge one would cost the rest digits."""
+    sizes = xp.maximum(x.max(axis=1), -x.min(axis=1))
+    return x[xp.where((xp.arange(len(x)) < count) & xp.isfinite(sizes), sizes, xp.inf).argmin()]
 
 
 def common_dtype(*arrays: Any) -> Any:

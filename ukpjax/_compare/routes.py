@@ -38,8 +38,8 @@ class Route(eqx.Module):
 
     def gram(self, rows: Float[AnyArray, "n d"], weights: Float[Array, " n"]) -> Gram:
         x = filled(jnp.asarray(rows, weights.dtype), weights)
-        x = clipped(x, weights) if self.normalize == "robust" else x
-        x = normalized(x, weights) if self.normalize else x
+        if self.normalize:
+            x = clipped(x, weights)[0] if self.normalize == "robust" else normalized(x, weights)
         x = x / median_distance(x, weights) if self.normalize == "median" else x
         return Gram(self.kernel, x, jnp.sqrt(weights))
 

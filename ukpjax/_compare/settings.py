@@ -59,7 +59,7 @@ def lam_grid(lam: Any, integrate: bool = False) -> AnyArray:
 def normalization(normalize: Any) -> bool | str:
     """`normalize` as True, False or the name of a scale."""
     if not isinstance(normalize, str):
-        return normalize is None or bool(normalize)
+        return "robust" if normalize is None else bool(normalize)
     if normalize not in _SCALES:
         raise ValueError(
             f"`normalize` must be True, False, {' or '.join(map(repr, _SCALES))}, "

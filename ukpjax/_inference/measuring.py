@@ -84,7 +84,7 @@ def estimated(
     check_choice(measure, "measure", ["ukp", *(m for m in measures.__all__ if m != "pairwise")])
     check_count(splits, "splits", 2)
     if measure == "gulp":
-        measure, options = "ukp", dict(**options, kernel=Linear())
+        measure, options = "ukp", {"normalize": True} | dict(**options, kernel=Linear())
     found = ukp(left, right, options) if measure == "ukp" else _other(measure, left, right, options)
     if single and found.value.ndim > 2:
         raise ValueError(f"`{single}` takes one `lam`. Call it once for each, or use `intervals`.")

@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _between_arrays(args: argparse.Namespace) -> dict[str, Any]:
-    defaults = {"kernel": kernels.Gaussian(1.0), "lam": 1e-2, "normalize": True}
+    defaults = {"kernel": kernels.Gaussian(1.0), "lam": 1e-2, "normalize": "robust"}
     settings: dict[str, Any] = defaults | _options.probe_settings(args) | {"rank": args.rank}
     settings |= _options.given(args, "tol", "relative")
     names, found = [], []

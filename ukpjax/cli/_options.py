@@ -45,8 +45,8 @@ def add_probe(parser: argparse.ArgumentParser) -> Any:
     either = group.add_mutually_exclusive_group()
     either.add_argument(
         "--normalize",
-        choices=["median", "robust"],
-        help="scale to median distance 1, or first pull in rows of huge norm",
+        choices=["robust", "mean", "median"],
+        help="scale to mean squared norm 1, without huge rows (default) or with; or by a median",
     )
     either.add_argument(
         "--no-normalize",
@@ -65,6 +65,8 @@ def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def probe_settings(args: argparse.Namespace) -> dict[str, Any]:
     settings = given(args, "lam", "normalize")
+    if args.normalize == "mean":
+        settings["normalize"] = True
     if args.kernel == "linear":
         if args.lengthscale:
             raise ValueError("the linear kernel has no lengthscale. Leave out --lengthscale.")

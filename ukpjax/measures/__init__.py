@@ -196,6 +196,7 @@ def pairwise(
         raise TypeError(f"`{measure}` has no option `{unknown[0]}`: {list(defaults)}.")
     running: dict[str, Any] = dict(memory_limit=memory_limit, progress=progress, mesh=mesh)
     if measure == "gulp":
+        options = defaults | options
         return all_pairs.pairwise(reps, others, kernel=Linear(), mask=mask, **running, **options)
     right = None if others is None else enumerated(others, "others")
     return _table(measure, enumerated(reps, "reps"), right, mask, defaults | options, running)

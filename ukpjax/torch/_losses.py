@@ -46,7 +46,7 @@ def alignment_loss(
     max_tokens: int = 256,
     kernel: Kernel | None = None,
     lam: Any = None,
-    normalize: bool | str = "robust",
+    normalize: bool | str | None = None,
     relative: bool = False,
 ) -> Tensor:
     """`ukpjax.alignment_loss` for tensors, computed as `ukpjax.torch.squared_distance` is.

@@ -1,6 +1,7 @@
 """Fingerprints: summaries of about 1 MB from which UKP distances can be estimated later."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import equinox as eqx
@@ -11,22 +12,23 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import resolution
+from ukpjax._compare.clipping import Whole, clipped
 from ukpjax._compare.fingerprints.sketches import BLOCKS, TAIL_BLOCKS, sketches, sum_rows
-from ukpjax._compare.fingerprints.streams import Stream, rescaled
-from ukpjax._compare.medians import median_distance
+from ukpjax._compare.fingerprints.streams import Chunk, Stream, Survey, head, rescaled
+from ukpjax._compare.medians import MEDIAN_ROWS, median_distance
 from ukpjax._compare.settings import lam_grid, normalization, same_setting
 from ukpjax._door import check_count, check_mesh, enumerated, is_concrete, warn
 from ukpjax._linalg.factorisations import whitening
 from ukpjax._linalg.programs import compiled
 from ukpjax._linalg.separation import squared_separation
-from ukpjax._pytrees import Pytree
+from ukpjax._pytrees import Stored
 from ukpjax.kernels import Gaussian, Kernel
 from ukpjax.kernels._base import as_kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._parameters import thawed
 
 
-class Fingerprint(Pytree):
+class Fingerprint(Stored):
     """What `fingerprint` returns. Pass it to `distance`, `pairwise` or `save`. It is a pytree.
 
     Attributes:
@@ -48,6 +50,14 @@ class Fingerprint(Pytree):
     _residuals: Float[np.ndarray, " buckets"]  # A sketch of the diagonal of K − FFᵀ, over n.
     _missed: float  # tr(K − FFᵀ) / n
     _gained: float  # By how much the later half of the landmarks lowered that.
+    _pulled: float | None = None  # How far "robust" departs from True on these rows, from 0 to 1.
+
+    def _serves(self, normalize: bool | str) -> bool:
+        """Whether it is what this setting gives. Without huge rows, True and "robust" agree."""
+        alike = not is_concrete(self) or self._pulled == 0
+        return self.normalize == normalize or (
+            alike and {self.normalize, normalize} == {True, "robust"}
+        )
 
     def __repr__(self) -> str:
         if not self._is_single(self._residuals, 1):
@@ -83,7 +93,7 @@ def fingerprint(
             arguments that returns a fresh iterator over the same batches each time.
         kernel: as in `distance`; `Gaussian(1.0)` by default.
         lam: as in `distance`. A grid takes no further pass, but a sketch of its own for each value.
-        normalize: as in `distance`, but not "robust". A median is that of the landmarks.
+        normalize: as in `distance`. A median, or the bulk, is measured on a sample of the rows.
         size: the sketch holds `size²` float32 numbers, rounded up.
         rank: the number of Nyström landmarks. Raise it for a small `lam` or lengthscale.
         key: a JAX key or an integer seed; `jax.random.key(1)` and `1` are the same. Use one key
@@ -95,11 +105,6 @@ def fingerprint(
     kernel = Gaussian(1.0) if kernel is None else as_kernel(kernel)
     lam, seed = np.array(lam_grid(lam), np.float64), _seed(key)
     normalize = normalization(normalize)
-    if normalize == "robust":
-        raise ValueError(
-            "Fingerprints take no normalize='robust'. Pass normalize='median', which rows of huge "
-            "norm do not move either, or leave those rows out of the stream."
-        )
     check_count(size, "size")
     check_count(rank, "rank")
     check_mesh(mesh)
@@ -107,18 +112,14 @@ def fingerprint(
         raise TypeError(f"`label` must be a string or None, but is {label!r}.")
 
     stream = Stream(rep, devices=1 if mesh is None else mesh.size, progress=progress)
-    survey = stream.survey(rank=rank, seed=seed)
+    survey = stream.survey(rank=max(rank, MEDIAN_ROWS), seed=seed)
     n, dtype = survey.rows, survey.landmarks.values.dtype
-    centred = normalize or kernel._shiftable(len(survey.origin))
-    centre = np.where(centred, survey.offset, -survey.origin)
-    scale = survey.spread if normalize and survey.spread else 1.0
-    if normalize == "median":
-        scale *= jax.device_get(_median(rescaled(survey.landmarks, centre, scale))).item()
-    landmarks = rescaled(survey.landmarks, centre, scale)
+    scaled, pulled = _scaling(survey, kernel, normalize)
+    landmarks = head(scaled(survey.landmarks), rank)
     # Where `lam` allows, float64 takes float32's jitter, so that their fingerprints agree.
     jitter = np.asarray(min(float(np.finfo(np.float32).eps), 1e-3 * lam.min()), dtype)
     basis, shape = _basis(kernel, landmarks, jitter, normalize)
-    chunks = ((rescaled(chunk, centre, scale), chunk.length) for chunk in stream.replay(survey))
+    chunks = ((scaled(chunk), chunk.length) for chunk in stream.replay(survey))
     buckets = BLOCKS * -(-size // 8)
     sums = sum_rows(kernel, landmarks, basis, chunks, buckets=buckets, seed=seed, mesh=mesh)
     parts, gained = jax.device_get(sketches(sums, (n * lam.reshape(-1)).astype(dtype)))
@@ -135,9 +136,37 @@ def fingerprint(
         _residuals=residuals.astype(np.float32) / n,
         _missed=max(float(residual) / n, 0.0),
         _gained=float(gained) / n,
+        _pulled=pulled,
     )
     _warn_if_unresolved(fp, jax.device_get(shape), dimension.reshape(-1))
     return fp
+
+
+def _scaling(
+    survey: Survey, kernel: Kernel, normalize: bool | str
+) -> tuple[Callable[[Chunk], Array], float]:
+    """What normalises a chunk, and how much of a difference "robust" makes."""
+    scale, pulled = survey.spread if normalize and survey.spread else 1.0, 0.0
+    if normalize in (True, "robust"):
+        shifted = partial(rescaled, centre=0 * survey.offset, scale=scale)
+        sample = shifted(survey.landmarks)
+        known = survey.offset, survey.spread, survey.radius
+        whole = Whole(*(np.asarray(field / scale, sample.dtype) for field in known))
+        pulled = float(jax.device_get(_clipped(sample, sample, whole)[1]))
+        if pulled and normalize == "robust":
+            return lambda chunk: _clipped(shifted(chunk), sample, whole)[0], pulled
+    centred = normalize or kernel._shiftable(len(survey.origin))
+    centre = np.where(centred, survey.offset, -survey.origin)
+    if normalize == "median":
+        scale *= jax.device_get(_median(rescaled(survey.landmarks, centre, scale))).item()
+    return partial(rescaled, centre=centre, scale=scale), pulled
+
+
+@compiled
+def _clipped(rows: Array, sample: Array, whole: Whole) -> tuple[Array, Array]:
+    weights = jnp.pad(jnp.full(len(sample), 1 / len(sample), sample.dtype), (len(rows), 0))
+    both, pulled = clipped(jnp.concatenate([rows, sample]), weights, whole)
+    return both[: len(rows)], pulled
 
 
 @compiled
@@ -179,8 +208,7 @@ def _warn_if_unresolved(fp: Fingerprint, shape: resolution.Shape, dimension: np.
     if huge and huge.rows:
         problems.append(
             "`rep` has nearly all its variance in a few rows, so the others look alike and barely "
-            "count. Leave those rows out"
-            + (", or pass `normalize='median'`." if fp.normalize is True else ".")
+            "count. Pass `normalize='robust'`, or leave those rows out."
         )
     if not problems and fp._missed > diagonal / 2:
         problems.append(
@@ -299,14 +327,14 @@ def _by_block(
 
 
 def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None) -> None:
-    first = fps[0]
-    for i, fp in enumerate([*fps, *(others or ())]):
+    first, everyone = fps[0], [*fps, *(others or ())]
+    for i, fp in enumerate(everyone):
         if not isinstance(fp, Fingerprint):
             raise TypeError(
                 f"Fingerprints compare only with each other, but item {i} is a "
                 f"{type(fp).__name__}. Call `fingerprint` on it with the same settings."
             )
-        for name in ("rows", "label", "kernel", "lam", "normalize", "size", "rank", "seed"):
+        for name in ("rows", "label", "kernel", "lam", "size", "rank", "seed"):
             ours, theirs = getattr(first, name), getattr(fp, name)
             if is_concrete(ours, theirs):
                 same = same_setting(ours, theirs)
@@ -317,3 +345,10 @@ def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] 
                     f"Fingerprints 0 and {i} cannot be compared: their `{name}` differs ({ours} "
                     f"against {theirs}). Make both from the same inputs with the same settings."
                 )
+    if not any(all(fp._serves(one.normalize) for fp in everyone) for one in everyone):
+        i = next(i for i, fp in enumerate(everyone) if fp.normalize != first.normalize)
+        raise ValueError(
+            f"Fingerprints 0 and {i} cannot be compared: their `normalize` differs "
+            f"({first.normalize} against {everyone[i].normalize}) in a way that matters for these "
+            "rows. Make both with the same `normalize`."
+        )

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from ukpjax._compare.representations import least_row
 from ukpjax._door import AnyArray, as_rows, is_concrete
 from ukpjax._linalg.hashing import index_hash
 from ukpjax._linalg.products import matmul
@@ -30,7 +31,7 @@ _REPEATABLE = (
 
 
 class Chunk(NamedTuple):
-    """Rows as `origin + unit · values`, for the stream's first row `origin`. Zeros pad them."""
+    """Rows as `origin + unit · values`, for one early row `origin`. Zeros pad them."""
 
     values: Float[Array, "height width"]
     unit: Float[np.ndarray, "..."]  # One for all, or (height, 1).
@@ -42,6 +43,7 @@ class _Summary(NamedTuple):
 
     mean: Float[np.ndarray, " width"]
     spread: float  # The Frobenius norm about that mean.
+    radius: float  # The largest norm.
     checksum: Float[np.ndarray, " 4"]  # Projections, which move by about the norm of any change.
 
 
@@ -52,6 +54,7 @@ class Survey(NamedTuple):
     origin: Float[np.ndarray, " width"]
     offset: Float[np.ndarray, " width"]  # The mean, less the origin.
     spread: float
+    radius: float  # The largest distance from the origin.
     landmarks: Chunk
     checksums: list[tuple[np.ndarray, float]]
 
@@ -78,7 +81,7 @@ class Stream:
 
     def survey(self, *, rank: int, seed: int) -> Survey:
         """The first pass. Its landmarks are the rows `landmark_rows(n, rank, seed=seed)`."""
-        rows, norm, checksums = 0, 0.0, []
+        rows, norm, radius, checksums = 0, 0.0, 0.0, []
         for chunk, summary in self._measured("first pass", getattr(self._rep, "shape", ())):
             if not rows:
                 offset, priorities, units = 0 * summary.mean, np.zeros(0, np.uint64), np.zeros(0)
@@ -87,7 +90,7 @@ class Stream:
             own = math.hypot(summary.spread, math.sqrt(count) * math.hypot(*summary.mean))
             checksums.append((summary.checksum, own))
             between = math.sqrt(rows * count / (rows + count)) * math.hypot(*step)
-            norm = math.hypot(norm, summary.spread, between)
+            norm, radius = math.hypot(norm, summary.spread, between), max(radius, summary.radius)
             offset = offset + step * (count / (rows + count))
 
             drawn = index_hash(np.arange(rows, rows + count), seed=seed)
@@ -99,9 +102,9 @@ class Stream:
             rows += count
         if rows < 2:
             raise ValueError(f"`rep` has {rows} rows. Pass at least 2, one per input.")
-        marks = Chunk(_head(landmarks, len(units)), units[:, None], len(units))
+        marks = Chunk(head(landmarks, len(units)), units[:, None], len(units))
         origin = np.asarray(self._origin, np.float64)
-        return Survey(rows, origin, offset, norm / math.sqrt(rows), marks, checksums)
+        return Survey(rows, origin, offset, norm / math.sqrt(rows), radius, marks, checksums)
 
     def replay(self, survey: Survey) -> Iterator[Chunk]:
         """The second pass, which must bring the rows that `survey` saw."""
@@ -134,8 +137,8 @@ class Stream:
         with progress_bar(shape[0] if len(shape) else None, label, self._progress) as bar:
             for rows, count in self._gathered():
                 if self._origin is None:
-                    first = _head(rows, 1) if isinstance(rows, jax.Array) else rows
-                    self._origin = jax.device_get(first)[0].copy()
+                    least, xp = (least_row, np) if isinstance(rows, np.ndarray) else (_least, jnp)
+                    self._origin = jax.device_get(least(rows, np.int32(count), xp)).copy()
                 elif rows.shape[1] != len(self._origin):
                     raise ValueError("`rep` changed between passes, in its width. " + _REPEATABLE)
                 height = len(rows)
@@ -215,6 +218,9 @@ def rescaled(chunk: Chunk, centre: Float[np.ndarray, " width"], scale: float) ->
     return _affine(chunk.values, *terms)
 
 
+_least = compiled(least_row)
+
+
 @compiled
 def _zeros(shape: tuple[int, int], dtype: Any) -> Array:
     return jnp.zeros(shape, dtype)
@@ -239,7 +245,7 @@ def _chosen(landmarks: Array, values: Array, places: Array) -> Array:
 
 
 @compiled
-def _head(rows: Array, count: int) -> Array:
+def head(rows: Array, count: int) -> Array:
     return rows[:count]
 
 
@@ -266,7 +272,8 @@ def _measure(rows: Array, origin: Array, count: Array, height: int) -> tuple[Arr
     right, left = (
         rng.normal(size=shape).astype(values.dtype) for shape in [(len(mean), 4), (height,)]
     )
-    return values, (peak, fault, mean, spread, matmul(matmul(left, values), right))
+    radius = jnp.sqrt(jnp.square(values).sum(axis=1).max())
+    return values, (peak, fault, mean, spread, radius, matmul(matmul(left, values), right))
 
 
 def _drop_pages(array: Any) -> None:
