@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import jax
 import numpy as np
 import pytest
@@ -160,6 +164,48 @@ def test_jax_reads_the_tensors_own_memory(monkeypatch):
     x = padded().requires_grad_()
     value = LOSSES["squared_distance"](x)
     assert seen == [x.data_ptr(), value.data_ptr()]
+
+
+def test_a_slice_is_handed_over_aligned(monkeypatch):
+    seen, take = [], jax.dlpack.from_dlpack
+    monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda x: seen.append(x.data_ptr()) or take(x))
+    a, b, schedule = random(9, 3)[1:], random(8, 3, seed=1), torch.tensor([1.0, 0.1]).double()
+    torch.testing.assert_close(squared_distance(a, b, lam=schedule[1]), oracle(a, b, 0.1))
+    assert [address % 16 for address in seen] == [0, 0, 0]
+
+
+@each_loss
+def test_tensors_on_a_device_that_jax_lacks_go_through_numpy(loss, monkeypatch):
+    for module in (ukpjax.torch._bridge, ukpjax._door.tensors):
+        monkeypatch.setattr(module, "jax_device", lambda _: None)
+    monkeypatch.setattr(ukpjax.torch._bridge, "host_device", lambda: None)
+    monkeypatch.delattr(jax.dlpack, "from_dlpack")
+    monkeypatch.delattr(torch, "from_dlpack")
+    torch.testing.assert_close(by_backward(loss, padded()), expected(padded()))
+
+
+BESIDE = """
+import os, jax, torch, ukpjax.torch
+assert os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] == "false"
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_default_device", jax.devices()[1])
+touched, put = set(), jax.device_put
+def watched(*args, **options):
+    out = put(*args, **options)
+    touched.update(*(x.devices() for x in jax.live_arrays()))
+    return out
+jax.device_put = watched
+ukpjax.torch.alignment_loss(torch.randn(4, 6, 3), torch.randn(4, 6, 5), key=3, max_tokens=8)
+assert touched == {jax.devices()[0]}, touched
+"""
+
+
+def test_the_loss_leaves_other_devices_and_their_memory_alone(pytestconfig):
+    env = {k: v for k, v in os.environ.items() if not k.startswith("XLA_")}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "true"}
+    subprocess.run([sys.executable, "-c", BESIDE], cwd=pytestconfig.rootpath, env=env, check=True)
+    for operator in (torch.ops.ukpjax.loss, torch.ops.ukpjax.draws):
+        assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
 def test_a_compiled_loss_follows_its_settings():

@@ -12,6 +12,7 @@ import numpy as np
 
 from ukpjax._door.columns import TIMES, Column, counted
 from ukpjax._door.tables import Table, array_table, as_table
+from ukpjax._door.tensors import tensor_values
 
 AnyArray = jax.Array | np.ndarray
 
@@ -39,9 +40,8 @@ def opened(x: Any, name: str) -> AnyArray | Table:
         return x
     if (table := as_table(x)) is not None:
         return table
-    if hasattr(x, "detach"):  # A torch tensor. NumPy takes neither its graph nor its bfloat16.
-        x = x.detach().cpu()
-        x = (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()
+    if hasattr(x, "detach"):
+        x = tensor_values(x)
     if isinstance(x, list | tuple) and not is_concrete(x):
         x = jnp.asarray(x)
     if not isinstance(x, jax.Array):

@@ -4,9 +4,7 @@ An operator takes only tensors and plain values, and `torch.compile` and `vmap` 
 else. So a call travels as a list of tensors, and as text that says where each of them goes.
 """
 
-import contextlib
 import dataclasses
-import functools
 import json
 import weakref
 from typing import Any
@@ -20,6 +18,8 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ukpjax._compare.alignment import mean_gap
 from ukpjax._compare.distances import squared_distance
 from ukpjax._door import check_one_lam
+from ukpjax._door.tensors import jax_device, shared
+from ukpjax._linalg.devices import host_device
 from ukpjax._linalg.programs import compiled
 
 _LOSSES = {"squared_distance": squared_distance, "mean_gap": mean_gap}
@@ -142,16 +142,22 @@ def _places(flags: list[bool]) -> list[int]:
     return [i for i, flag in enumerate(flags) if flag]
 
 
-@torch.library.custom_op("ukpjax::loss", mutates_args=())
+def beside(device: torch.device) -> Any:
+    """Keep JAX on this device, or else on the CPU, so that it takes memory on no other GPU."""
+    return jax.default_device(jax_device(device) or host_device())
+
+
+# A CUDA graph would replay PyTorch's kernels around the loss, and not JAX's.
+@torch.library.custom_op("ukpjax::loss", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def _operator(
     tensors: list[Tensor], wanted: list[bool], text: str, ids: list[int], dtype: torch.dtype
 ) -> list[Tensor]:
     device = tensors[0].device
-    shared = device if _is_shared(device.type) else "cpu"
-    with jax.enable_x64(dtype == torch.float64):
-        arrays = [jax.dlpack.from_dlpack(x.detach().to(shared).contiguous()) for x in tensors]
+    with jax.enable_x64(dtype == torch.float64), beside(device):
+        arrays = [shared(x) for x in tensors]
         out = _value_and_gradients(arrays, _places(wanted), text, [_objects[i] for i in ids])
-    return [torch.from_dlpack(x).to(device, dtype) for x in out]
+    take = torch.from_dlpack if jax_device(device) else lambda x: torch.from_numpy(np.array(x))
+    return [take(x).to(device, dtype) for x in out]
 
 
 @_operator.register_fake
@@ -167,14 +173,6 @@ def _(info: Any, axes: Any, tensors: list[Tensor], *call: Any) -> tuple[list[Ten
 
     results = [_operator(member(i), *call) for i in range(info.batch_size)]
     return [torch.stack(x) for x in zip(*results, strict=True)], [0] * len(results[0])
-
-
-@functools.cache
-def _is_shared(kind: str) -> bool:
-    """Whether JAX runs on this kind of device. Tensors on any other go through the host."""
-    with contextlib.suppress(RuntimeError):
-        return bool(jax.devices({"cpu": "cpu", "cuda": "gpu"}.get(kind, "none")))
-    return False
 
 
 @compiled

@@ -11,7 +11,7 @@ from ukpjax._compare import tokens
 from ukpjax._compare.comparisons import Reference
 from ukpjax._door import as_floats, check_count, check_key, paired_layers
 from ukpjax.kernels import Kernel
-from ukpjax.torch._bridge import evaluated
+from ukpjax.torch._bridge import beside, evaluated
 
 
 def squared_distance(a: Any, b: Any, **options: Any) -> Tensor:
@@ -66,7 +66,7 @@ def alignment_loss(
     layers = [x for pair in pairs for x in pair.values()]
     tensors = _tensors(layers, "No layer is a tensor", "alignment_loss")
     device, rows = tensors[0].device, []
-    random = _random(key, max_tokens).to(device)
+    random = _random(key, max_tokens, device)
     for pair in pairs:
         a, b = [_as_tensor(x, name).to(device) for name, x in pair.items()]
         given = a.new_ones(a.shape[0], dtype=torch.bool) if keep is None else keep.to(device)
@@ -89,28 +89,29 @@ def _as_tensor(x: Any, name: str) -> Tensor:
     return torch.tensor(x if type(x) is np.ndarray else np.asarray(as_floats(x, name)))
 
 
-def _random(key: Any, max_tokens: int) -> Tensor:
+def _random(key: Any, max_tokens: int, device: torch.device) -> Tensor:
     if isinstance(key, torch.Generator):
         key = torch.randint(2**32, (), generator=key, device=key.device)
     if key is None or isinstance(key, (int, np.integer, Tensor)):
         seed = key if isinstance(key, Tensor) else torch.tensor(0 if key is None else key)
         if seed.ndim or seed.is_floating_point():
             raise TypeError("A tensor as `key` must hold one integer, such as the step's number.")
-        return _draws(seed, max_tokens)
-    return _from_jax_key(key, max_tokens)
+        return _draws(seed, max_tokens, device)
+    return _from_jax_key(key, max_tokens, device)
 
 
 @torch.compiler.disable
-def _from_jax_key(key: Any, max_tokens: int) -> Tensor:
+def _from_jax_key(key: Any, max_tokens: int, device: torch.device) -> Tensor:
     check_key(key)
-    return torch.tensor(jax.device_get(tokens.draws(key, max_tokens)))
+    with beside(device):
+        return torch.tensor(jax.device_get(tokens.draws(key, max_tokens)), device=device)
 
 
-@torch.library.custom_op("ukpjax::draws", mutates_args=())
-def _draws(seed: Tensor, max_tokens: int) -> Tensor:
-    return _from_jax_key(np.uint32(int(seed) % 2**32), max_tokens)
+@torch.library.custom_op("ukpjax::draws", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
+def _draws(seed: Tensor, max_tokens: int, device: torch.device) -> Tensor:
+    return _from_jax_key(np.uint32(int(seed) % 2**32), max_tokens, device)
 
 
 @_draws.register_fake
-def _(seed: Tensor, max_tokens: int) -> Tensor:
-    return torch.empty(max_tokens + 1, dtype=torch.int32, device="cpu")
+def _(seed: Tensor, max_tokens: int, device: torch.device) -> Tensor:
+    return torch.empty(max_tokens + 1, dtype=torch.int32, device=device)
