@@ -95,11 +95,12 @@ api: $(call needs,baselines)
 	$(PYTHON) $(INSTALL) --editable ".$(if $(filter-out runtime,$*),[$*])"
 	@touch $@
 
-# Each `name>=version` in pyproject.toml becomes the constraint `name==version`.
+# Each `name>=version` in pyproject.toml is installed as `name==version`, the build tool's too.
 $(VENVS)floors/.ready: pyproject.toml
 	python3 -m venv --clear $(@D)
 	grep -oE '"[a-z][a-z0-9-]*>=[0-9.]+"' $< | tr -d '"' | sed 's/>=/==/' > $(@D)/floors.txt
-	$(@D)/bin/python $(INSTALL) --constraint $(@D)/floors.txt --editable ".[test]"
+	$(@D)/bin/python $(INSTALL) --requirement $(@D)/floors.txt editables transformers
+	$(@D)/bin/python $(INSTALL) --constraint $(@D)/floors.txt --no-build-isolation --editable ".[test]"
 	@touch $@
 
 # No file marks this one as ready, so that each run looks for newer releases.
