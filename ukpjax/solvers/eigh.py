@@ -1,5 +1,6 @@
 """One eigendecomposition for every ridge and filter. Accelerators take many at once."""
 
+from functools import partial
 from typing import Any, ClassVar
 
 import equinox as eqx
@@ -8,8 +9,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from ukpjax._linalg.devices import assumed_platform
 from ukpjax._linalg.factorisations import eigh
-from ukpjax._linalg.products import add_diagonal, matmul, symmetric_product
+from ukpjax._linalg.products import add_diagonal, diagonal, matmul, symmetric_product
 from ukpjax.solvers.interface import Columns, Factorisation, Scalar, Solver, Task, dense_cost
 from ukpjax.solvers.smoothers import Dense, Square, tikhonov_slope
 
@@ -26,6 +28,7 @@ class Spectral(Factorisation):
     matrix: Square
     spectrum: Spectrum
     filter: str = eqx.field(static=True)
+    corrected: bool = eqx.field(static=True)
 
     def __len__(self) -> int:
         return len(self.matrix)
@@ -55,11 +58,12 @@ class Spectral(Factorisation):
         values, vectors = self.spectrum
         if self.filter == "showalter":
             return _showalter(self.matrix / self.ridge, (values / self.ridge, vectors))
-        return _tikhonov(self.matrix, self.ridge, lax.stop_gradient(self.spectrum))
+        return _tikhonov(self.corrected, self.matrix, self.ridge, lax.stop_gradient(self.spectrum))
 
     def rounding(self, smoother: Dense, trace: Scalar) -> Scalar:
         # The error is spread over the matrix in proportion to the largest eigenvalue.
-        size = trace + self.spectrum[0][-1] * len(self) ** 0.5
+        left = _left_over(self.spectrum[0], self.ridge) if self.corrected else 1
+        size = trace + left * self.spectrum[0][-1] * len(self) ** 0.5
         return smoother.sensitivity(jnp.diagonal(self.matrix)) * super().rounding(smoother, size)
 
 
@@ -79,7 +83,9 @@ class Eigh(Solver):
         return read, (jnp.where(valid, clamped, jnp.nan), vectors)
 
     def factor(self, shared: tuple[Square, Spectrum], ridge: Scalar) -> Spectral:
-        return Spectral(ridge, *shared, self.filter)
+        # Called directly, a CPU does better to repeat its few doubtful pairs in float64.
+        coarse = ridge.dtype == jnp.float32 and assumed_platform() != "cpu"
+        return Spectral(ridge, *shared, self.filter, coarse and self.filter == "tikhonov")
 
 
 @jax.custom_jvp
@@ -102,15 +108,28 @@ def _from_spectrum(vectors: Square, passed: Array, stopped: Array) -> Dense:
     return Dense.with_diagonal(add_diagonal(product, forms_h), -jnp.diagonal(product), forms_h)
 
 
-@jax.custom_jvp
-def _tikhonov(s: Square, lam: Scalar, spectrum: Spectrum) -> Dense:
+def _left_over(values: Array, lam: Scalar) -> Scalar:
+    """A bound on the share of the eigen-solver's error that survives a step of Newton's method."""
+    return jnp.minimum(8 * jnp.finfo(values.dtype).eps * values[-1] / lam, 1)
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _tikhonov(corrected: bool, s: Square, lam: Scalar, spectrum: Spectrum) -> Dense:
     values, vectors = spectrum
-    return _from_spectrum(vectors, values / (values + lam), lam / (values + lam))
+    out = _from_spectrum(vectors, values / (values + lam), lam / (values + lam))
+    if not corrected:
+        return out
+    # An eigen-solver's error is √n times Cholesky's. One step towards S R = λ H removes the excess.
+    missed = matmul(s, out.residual) / lam - out.matrix()
+    step = symmetric_product(out.residual, missed.T)
+    step = jnp.where(_left_over(values, lam) < 1, step, 0)
+    entries = out.diagonal() + diagonal(step)
+    return Dense.with_diagonal(out.residual - step, entries, entries < 0.5)
 
 
 @_tikhonov.defjvp
-def _tikhonov_jvp(primals: Any, tangents: Any) -> tuple[Dense, Dense]:
-    out = _tikhonov(*primals)
+def _tikhonov_jvp(corrected: bool, primals: Any, tangents: Any) -> tuple[Dense, Dense]:
+    out = _tikhonov(corrected, *primals)
     return out, tikhonov_slope(out, *primals[:2], *tangents[:2])
 
 
