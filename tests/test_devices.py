@@ -4,6 +4,7 @@ JAX fixes its devices when it starts, so the tests run this file as a script. Th
 17,001 rows and three batches divide evenly among neither two devices nor four.
 """
 
+import contextlib
 import ipaddress
 import os
 import shutil
@@ -16,9 +17,10 @@ import jax
 import numpy as np
 import optax
 import pytest
+from jax.sharding import AxisType
 
 import ukpjax
-from ukpjax import kernels
+from ukpjax import kernels, measures
 
 LOOPBACK = "127.0.0.1"
 # Gloo listens on the host name's address, and JAX has no setting for that. This prefix runs a
@@ -75,6 +77,45 @@ def results(mesh):
         "sum of training gradients": learned.kernel.log_lengthscale,
     }
     return {name: np.asarray(value) for name, value in found.items()}
+
+
+def sharded_results(mesh, kind):
+    """Of batches that are split by rows, as in data-parallel training."""
+
+    def put(x, *axes):
+        return x if mesh is None else jax.device_put(x, jax.NamedSharding(mesh, jax.P(*axes)))
+
+    def penalties(weights, x, y, mask):
+        tokens = x.reshape(8, 3, 5) @ weights, y.reshape(8, 3, 5)
+        aligned = ukpjax.alignment_loss(*tokens, mask=mask.reshape(8, 3), max_tokens=16)
+        return aligned + ukpjax.squared_distance(x @ weights, y, mask=mask)
+
+    x, y, mask = (put(rows, "rows") for rows in (*REPS[:2], REPS[2, :, 0] > -1))
+    value, gradient = jax.jit(jax.value_and_grad(penalties))(put(REPS[2, :5]), x, y, mask)
+    found = {f"{kind} value": value, f"{kind} gradient": gradient}
+    if kind == "explicit":
+        found["cka"] = measures.cka(x, y)
+        found["fingerprint"] = ukpjax.fingerprint(x, rank=8, size=8, mesh=mesh)._blocks
+        with jax.set_mesh(mesh) if mesh else contextlib.nullcontext():
+            found["distance"] = ukpjax.distance(x, y)
+    return found
+
+
+def test_sharded_batches_match_one_device(tmp_path, pytestconfig):
+    child = launch(pytestconfig.rootpath, 4, "sharded", file := tmp_path / "sharded.npz")
+    one = sharded_results(None, "explicit")
+    one |= {f"automatic {name}": one[f"explicit {name}"] for name in ("value", "gradient")}
+    assert_match([child], [file], one)
+
+
+def test_a_penalty_runs_on_each_devices_own_share():
+    mesh, rows = jax.make_mesh((1,), ("rows",), (AxisType.Auto,)), jax.P("rows")
+    for penalty in (ukpjax.squared_distance, ukpjax.alignment_loss):
+        each = jax.shard_map(
+            lambda a, b, f=penalty: f(a, b)[None], mesh=mesh, in_specs=rows, out_specs=rows
+        )
+        a = jax.ShapeDtypeStruct((256, 8), np.float32)
+        assert jax.eval_shape(jax.grad(lambda a, b, f=each: f(a, b).sum()), a, a).shape == a.shape
 
 
 @pytest.fixture(scope="module")
@@ -160,5 +201,12 @@ def main(file, address=None, process=None):
     np.savez(file, **results(mesh))
 
 
+def main_sharded(file):
+    explicit, automatic = (jax.make_mesh((4,), ("rows",), t) for t in (None, (AxisType.Auto,)))
+    np.savez(
+        file, **sharded_results(explicit, "explicit"), **sharded_results(automatic, "automatic")
+    )
+
+
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main_sharded(sys.argv[2]) if sys.argv[1] == "sharded" else main(*sys.argv[1:])

@@ -9,11 +9,16 @@ import numpy as np
 import pytest
 
 import ukpjax
+from tests import oracles
 from ukpjax import kernels, measures
 from ukpjax._linalg.devices import assuming
+from ukpjax._linalg.separation import squared_separation
+from ukpjax._linalg.tiles import Tiling
+from ukpjax.kernels._gram import Gram
 
 X = jax.ShapeDtypeStruct((260, 6), np.float32)
 STACK = jax.ShapeDtypeStruct((3, 260, 6), np.float32)
+FULL_PRECISION = r"\[HIGHEST, HIGHEST\]|num_primitive_operations = 6"
 MIXTURE = kernels.Dictionary(
     [kernels.Matern32(np.ones(6)), kernels.Laplace(), kernels.Periodic(), kernels.Polynomial()]
 )
@@ -58,7 +63,7 @@ def test_products_are_at_full_precision_and_nothing_calls_the_host(name):
         text = lowered(program, *data, platform=platform)
         products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
         assert products
-        assert [line for line in products if "precision = [HIGHEST, HIGHEST]" not in line] == []
+        assert [line for line in products if not re.search(FULL_PRECISION, line)] == []
         assert not re.search(r"callback|lapack|stablehlo\.(send|recv|infeed|outfeed)", text)
 
 
@@ -84,3 +89,63 @@ def test_both_sides_and_every_lam_are_one_batched_solve_on_cuda():
         text = lowered(program, X, X, platform="cuda")
     (solve,) = re.findall(r"(?:stablehlo.cholesky|custom_call @cusolver_potrf).*", text)
     assert "3x2x260x260xf32" in solve
+
+
+def on_a_gpu(function, *data):
+    with assuming("gpu"):
+        return jax.jit(function).trace(*data)
+
+
+@pytest.mark.parametrize("options", [{"kernel": kernels.Linear()}, {"rank": 16}])
+def test_a_batch_of_thin_pairs_factors_only_the_near_ones(options):
+    both = partial(ukpjax.distance, lam=[0.01, 0.1], **options)
+    for function in (partial(ukpjax.pairwise, **options), lambda x: jax.vmap(both)(x, x[::-1])):
+        text = on_a_gpu(function, STACK).lower(lowering_platforms=("cuda",)).as_text()
+        assert re.findall(r"geqrf.*\(tensor<(\w+)>\)", text) in (["260x12xf32"], ["260x32xf32"])
+
+
+def test_near_and_far_thin_pairs_are_right_under_nested_vmaps():
+    a = oracles.layer(40, 6, 0)
+    others = np.stack([oracles.layer(40, 6, 1), oracles.nearby(a, 1e-3), oracles.nearby(a, 1e-2)])
+    lams, linear = np.array([0.01, 0.1]), partial(ukpjax.distance, a, kernel=kernels.Linear())
+    found = jax.vmap(lambda lam: jax.vmap(partial(linear, lam=lam))(others))(lams)
+    exact = [[oracles.distance(a, b, lam, gram=oracles.linear) for b in others] for lam in lams]
+    np.testing.assert_allclose(found, exact, rtol=1e-3)
+
+
+def test_a_gpu_takes_few_large_steps_and_no_branch_for_a_tile():
+    smoothers = jax.ShapeDtypeStruct((50, 5000**2 // 2), np.float32)
+    rows = jax.ShapeDtypeStruct((2000, 256), np.float32)
+    for function, data in [
+        (squared_separation, smoothers),
+        (jax.grad(lambda x: kernels.Laplace()(x).sum()), rows),
+        (lambda x: Gram(kernels.Gaussian(), x).product(x, Tiling(1000)), rows),
+    ]:
+        text = str(on_a_gpu(function, data).jaxpr)
+        assert max(map(int, re.findall(r"length=(\d+)", text))) < 10
+        assert "cond[" not in text
+
+
+def test_a_gpus_larger_steps_give_the_same_numbers():
+    rng = np.random.default_rng(0)
+    e, f = (rng.normal(size=(m, 140_001)).astype(np.float32) for m in (3, 2))
+    x, weights = rng.normal(size=(9, 3)).astype(np.float32), rng.normal(size=(9, 4))
+
+    def found():
+        laplace = jax.value_and_grad(lambda x: (weights * kernels.Laplace()(x, x[:4])).sum())
+        return squared_separation(e), squared_separation(e, f), *laplace(x)
+
+    jax.clear_caches()
+    with assuming("gpu"):
+        batched = jax.jit(found)()
+    jax.clear_caches()
+    for ours, theirs in zip(batched, jax.jit(found)(), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("lam", [1e-3, 10.0])
+def test_batched_eigen_solves_give_near_pairs_under_jit(lam):
+    a = oracles.layer(260, 6, 0)
+    reps = np.stack([a, oracles.nearby(a, 3e-3), oracles.nearby(a, 5e-4)])
+    found = jax.jit(lambda x, lam: ukpjax.pairwise(x, lam=lam, method="eigh"))(reps, lam)
+    np.testing.assert_allclose(found[0, 1:], [oracles.distance(a, b, lam) for b in reps[1:]], 1e-3)

@@ -13,10 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
-from jax.sharding import Mesh, PartitionSpec
+from jax.sharding import Mesh, PartitionSpec, get_abstract_mesh
 from jaxtyping import Array, Float
 
-from ukpjax._linalg.devices import assumed_platform, by_platform
+from ukpjax._linalg.devices import assumed_platform, by_platform, on_automatic_axes
 from ukpjax._linalg.programs import compiled
 
 _BATCH_ENTRIES = 2**27  # In each working matrix of an accelerator's batch.
@@ -102,18 +102,53 @@ def looped_on_cpu(function: Callable[..., Any]) -> Callable[..., Any]:
     return safe
 
 
+def redone_where(flag: Array, value: Array, function: Callable[..., Array], *args: Array) -> Array:
+    """`function(*args)` if `flag`, or else `value`. It has no derivative.
+
+    Under `vmap` a `cond` runs both branches, whereas this visits only the flagged members.
+    """
+
+    def rule(size: int, batched: list[bool], *args: Array) -> tuple[Array, bool]:
+        pairs = zip(args, batched, strict=True)
+        whole = [x if b else jnp.broadcast_to(x, (size, *x.shape)) for x, b in pairs]
+        flat = (x.reshape(-1, *x.shape[whole[0].ndim :]) for x in whole)
+        return many(*flat).reshape(whole[1].shape), True
+
+    @custom_vmap
+    def one(flag: Array, value: Array, *args: Array) -> Array:
+        return lax.cond(flag, lambda: function(*args), lambda: value)
+
+    @custom_vmap
+    def many(flags: Array, values: Array, *args: Array) -> Array:
+        (order,) = jnp.nonzero(flags, size=len(flags))
+
+        def redo(k: Array, values: Array) -> Array:
+            return values.at[order[k]].set(function(*member(args, order[k])))
+
+        return lax.fori_loop(0, flags.sum(), redo, values)
+
+    one.def_vmap(rule)
+    many.def_vmap(rule)
+    return one(flag, value, *args)
+
+
 def replicated(function: Callable[..., Any], mesh: Mesh | None, *arguments: Any) -> Any:
     """`function(*arguments)` on every device of `mesh`, each with all the inputs and results."""
     if mesh is None:
         return function(*arguments)
     arrays, static = eqx.partition(arguments, eqx.is_array)
-    return jax.shard_map(
-        lambda arrays: function(*eqx.combine(arrays, static)),
-        mesh=mesh,
-        in_specs=PartitionSpec(),
-        out_specs=PartitionSpec(),
-        check_vma=False,
-    )(arrays)
+
+    def everywhere(arrays: Any) -> Any:
+        context = get_abstract_mesh()  # The same mesh, if its axes have been made automatic.
+        return jax.shard_map(
+            lambda arrays: function(*eqx.combine(arrays, static)),
+            mesh=context if context.shape == mesh.shape else mesh,
+            in_specs=PartitionSpec(),
+            out_specs=PartitionSpec(),
+            check_vma=False,
+        )(arrays)
+
+    return on_automatic_axes(everywhere, arrays)
 
 
 def spread(function: Callable[[Any, Any], Any], batch: Any, shared: Any, mesh: Mesh | None) -> Any:

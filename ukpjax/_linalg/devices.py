@@ -8,13 +8,15 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax.sharding import Mesh
+from jax.sharding import Mesh, PartitionSpec, auto_axes, get_abstract_mesh, use_abstract_mesh
 
 from ukpjax._linalg.host_memory import host_limits
 
 # Compute capabilities of the P100, V100, A100, H100 and B200 families, and AMD's MI100 to MI355.
 # Other cards run float64 at 1/16 to 1/64 of their float32 rate, and a TPU emulates it.
 _FAST_FLOAT64 = {"6.0", "7.0", "8.0", "9.0", "10.0", "gfx908", "gfx90a", "gfx942", "gfx950"}
+# The A100, H100, B200 and B300: only their bfloat16 rate is over six times their float32 rate.
+_FAST_BFLOAT16 = {"8.0", "9.0", "10.0", "10.3"}
 _UNKNOWN = 16 * 10**9  # Bytes assumed of a device that does not say.
 _SURELY_FREE = 2**25  # Work this small is quicker done than asked about.
 
@@ -32,12 +34,17 @@ def device_of(arrays: Any, mesh: Mesh | None = None) -> Any:
     return jax.local_devices(backend=default)[0] if isinstance(default, str | None) else default
 
 
+def local_devices(platform: str) -> list[Any]:
+    """This process's devices of one kind; none if JAX was started without it."""
+    try:
+        return jax.local_devices(backend=platform)
+    except RuntimeError:
+        return []
+
+
 def host_device() -> Any:
     """The CPU; None if JAX was started without it."""
-    try:
-        return jax.local_devices(backend="cpu")[0]
-    except RuntimeError:
-        return None
+    return next(iter(local_devices("cpu")), None)
 
 
 def float64_device(device: Any = None) -> Any:
@@ -49,6 +56,13 @@ def float64_device(device: Any = None) -> Any:
     if device.platform == "cpu" or _capability(device) in _FAST_FLOAT64:
         return device
     return host_device() or device
+
+
+def splitting_pays() -> bool:
+    """Whether the program being traced may meet a GPU, and every GPU here is fast at bfloat16."""
+    return assumed_platform() not in ("cpu", "tpu") and all(
+        _capability(card) in _FAST_BFLOAT16 for card in local_devices("gpu")
+    )
 
 
 def _capability(device: Any) -> str:
@@ -74,6 +88,18 @@ def by_platform(*operands: Any, default: Callable[..., Any], **branches: Any) ->
     if (platform := _platform.get()) is not None:
         return branches.get(platform, default)(*operands)
     return lax.platform_dependent(*operands, default=default, **branches)
+
+
+def on_automatic_axes(function: Callable[[Any], Any], arrays: Any) -> Any:
+    """`function(arrays)`, with XLA to choose the layout on any explicit axes of their mesh.
+
+    On those, JAX refuses a product over sharded rows and a factorisation. Results are replicated.
+    """
+    meshes = [get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in jax.tree.leaves(arrays))]
+    if (mesh := next((mesh for mesh in meshes if mesh.explicit_axes), None)) is None:
+        return function(arrays)
+    with use_abstract_mesh(mesh):
+        return auto_axes(function, axes=mesh.explicit_axes, out_sharding=PartitionSpec())(arrays)
 
 
 def device_memory(device: Any) -> int:

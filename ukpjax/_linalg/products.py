@@ -6,11 +6,22 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
+from ukpjax._linalg.devices import splitting_pays
+
 _SMALLEST_BLOCK = 128
+_SMALLEST_SPLIT = 128  # A product with a shorter side waits for memory, and splitting adds to that.
 
 
 def matmul(a: ArrayLike, b: ArrayLike) -> Array:
-    """`a @ b` without the TF32 or bfloat16 rounding that accelerators apply by default."""
+    """`a @ b` without the TF32 or bfloat16 rounding that accelerators apply by default.
+
+    Tensor cores take a large float32 product as six of bfloat16 parts, which keep every digit.
+    Three would not. A CPU ignores the request, and a TPU does the same either way.
+    """
+    sides = (*jnp.shape(a)[-2:], *jnp.shape(b)[-2:])
+    large = len(sides) == 4 and min(sides) >= _SMALLEST_SPLIT
+    if large and jnp.result_type(a, b) == jnp.float32 and splitting_pays():
+        return jnp.matmul(a, b, precision=lax.DotAlgorithmPreset.BF16_BF16_F32_X6)
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 

@@ -14,7 +14,13 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from ukpjax._linalg.devices import assumed_platform, assuming, device_of, host_device
+from ukpjax._linalg.devices import (
+    assumed_platform,
+    assuming,
+    device_of,
+    host_device,
+    on_automatic_axes,
+)
 
 Result = TypeVar("Result")
 
@@ -44,17 +50,22 @@ def compiled(
     def program(
         structure: Any, static: tuple[Any, ...], platform: str | None, hurry: int, *_: Any
     ) -> Any:
-        def traced(donated: list[Any], kept: list[Any]) -> Any:
-            arrays = donated + kept
+        def on_arrays(arrays: list[Any]) -> Any:
             leaves = [a if s is None else s[1] for a, s in zip(arrays, static, strict=True)]
             args, kwargs = structure.unflatten(leaves)
             with assuming(platform):
                 out, rest = eqx.partition(function(*args, **kwargs), eqx.is_array)
             return out, _Static(*jax.tree.flatten(rest))
 
+        def traced(donated: list[Any], kept: list[Any]) -> Any:
+            if any(s is not None and s[0] is Mesh for s in static):  # It lays out its own work.
+                return on_arrays(donated + kept)
+            return on_automatic_axes(on_arrays, donated + kept)
+
         traced.__name__ = function.__name__
         options = _hurry(hurry > 1) if hurry else None
-        return jax.jit(traced, donate_argnums=0, compiler_options=options)
+        # An argument that is not read still says which devices the program runs on.
+        return jax.jit(traced, donate_argnums=0, keep_unused=True, compiler_options=options)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:

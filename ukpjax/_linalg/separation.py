@@ -3,6 +3,7 @@
 `‖e‖² + ‖f‖² − 2 e·f` cancels when `e` is near `f`, so those pairs are redone by subtraction.
 """
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -11,7 +12,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from ukpjax._linalg.batching import batch_size
+from ukpjax._linalg.devices import by_platform
 from ukpjax._linalg.products import diagonal, matmul
+from ukpjax._linalg.programs import compiled
 
 _SLAB = 8192  # Columns per product: short sums round less, and a slab stays in cache.
 _FEW = 4  # So few pairs are quicker to subtract.
@@ -25,30 +29,42 @@ def squared_separation(
     return _separation(e, f)
 
 
+def _norms_and_dots(e: Array, f: Array | None, slabs: int) -> Float[Array, "2 m k"]:
+    """`‖eᵢ‖² + ‖fⱼ‖²` and `eᵢ·fⱼ` about the mean of `e`, from this many slabs at a time."""
+    other, size = e if f is None else f, min(slabs * _SLAB, e.shape[1])
+
+    def of_slab(x: Array, y: Array) -> Array:
+        if f is None:
+            dots = matmul(x, x.T)
+            return jnp.stack([diagonal(dots)[:, None] + diagonal(dots)[None, :], dots])
+        return jnp.stack([(x * x).sum(1)[:, None] + (y * y).sum(1)[None, :], matmul(x, y.T)])
+
+    def add(sums: Array, first: Any) -> tuple[Array, None]:
+        start = jnp.minimum(first, e.shape[1] - size)  # The last step overlaps the one before.
+        x, y = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (e, other))
+        centre = x.mean(axis=0, keepdims=True)
+        fresh = start + jnp.arange(size, dtype=np.uint32)[None] >= first
+        x, y = (jnp.where(fresh, rows - centre, 0) for rows in (x, y))
+        if slabs == 1:
+            return sums + of_slab(x, y), None
+        x, y = (rows.reshape(len(rows), slabs, _SLAB) for rows in (x, y))
+        return sums + jax.vmap(of_slab, 1)(x, y).sum(axis=0), None
+
+    zeros = jnp.zeros((2, len(e), len(other)), e.dtype)
+    return lax.scan(add, zeros, np.arange(0, e.shape[1], size, dtype=np.uint32))[0]
+
+
 @jax.custom_jvp
-@jax.jit
+@compiled
 def _separation(e: Array, f: Array | None) -> Array:
     other = e if f is None else f
     if len(e) * len(other) <= _FEW:
         return jnp.square(e[:, None] - other[None]).sum(axis=-1)
 
-    size = min(_SLAB, e.shape[1])
-
-    def add_slab(sums: Array, first: Any) -> tuple[Array, None]:
-        start = jnp.minimum(first, e.shape[1] - size)  # The last slab overlaps the one before.
-        x, y = (lax.dynamic_slice_in_dim(rows, start, size, axis=1) for rows in (e, other))
-        centre = x.mean(axis=0, keepdims=True)
-        fresh = start + np.arange(size, dtype=np.uint32)[None] >= first
-        x = jnp.where(fresh, x - centre, 0)
-        if f is None:
-            dots = matmul(x, x.T)
-            return sums + jnp.stack([diagonal(dots)[:, None] + diagonal(dots)[None, :], dots]), None
-        y = jnp.where(fresh, y - centre, 0)
-        norms = (x * x).sum(1)[:, None] + (y * y).sum(1)[None, :]
-        return sums + jnp.stack([norms, matmul(x, y.T)]), None
-
-    zeros = jnp.zeros((2, len(e), len(other)), e.dtype)
-    sums = lax.scan(add_slab, zeros, np.arange(0, e.shape[1], size, dtype=np.uint32))[0]
+    # An accelerator takes a batch of slabs. It copies them, so they are a small part of the whole.
+    slabs = min(max(e.shape[1] // (8 * _SLAB), 1), batch_size(max(len(e), len(other)) * _SLAB))
+    on_cpu, elsewhere = (partial(_norms_and_dots, slabs=count) for count in (1, slabs))
+    sums = by_platform(e, f, cpu=on_cpu, default=elsewhere) if slabs > 1 else on_cpu(e, f)
     out = sums[0] - 2 * sums[1]
     near = out < NEAR * sums[0]
     if f is None:

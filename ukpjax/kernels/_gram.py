@@ -4,7 +4,6 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
 from ukpjax._linalg.products import matmul
@@ -51,12 +50,9 @@ class Gram(eqx.Module):
             Gram(self.kernel, band.of(self.x, *leading), band.only(band.of(roots, *leading)))
             for band in (i, j)
         )
-
-        def with_diagonal(tile: Array) -> Array:
-            # A row's distance to its copy need not round to 0, and a rough kernel magnifies that.
-            return jnp.where(jnp.eye(len(rows), dtype=bool), rows.diagonal()[:, None], tile)
-
-        return lax.cond(i.start == j.start, with_diagonal, lambda tile: tile, rows.against(columns))
+        # A row's distance to its copy need not round to 0, and a rough kernel magnifies that.
+        own = jnp.eye(len(rows), dtype=bool) & (i.start == j.start)
+        return jnp.where(own, rows.diagonal()[:, None], rows.against(columns))
 
     def product(self, y: Float[Array, "n k"], tiling: Tiling) -> Float[Array, "n k"]:
         """`S y`, a tile at a time."""

@@ -9,6 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from ukpjax._linalg.batching import batch_size
+from ukpjax._linalg.devices import by_platform
 from ukpjax._linalg.products import diagonal, matmul
 
 _NARROW = 4  # Up to this width, subtracting is as fast as a product, and does not cancel.
@@ -69,6 +71,11 @@ def gap(u: Array, v: Array) -> Array:
     return jnp.where(u == v, 0, u - v)
 
 
+def _zeros(x: Array, y: Array) -> Array:
+    """One for each pair. Inside `shard_map`, a loop's start must vary by device as its end does."""
+    return jnp.zeros_like(x[:0].sum() + y[:0].sum(), shape=(len(x), len(y)))
+
+
 @jax.custom_jvp
 def _manhattan(x: Array, y: Array | None) -> Array:
     other = x if y is None else y
@@ -76,22 +83,30 @@ def _manhattan(x: Array, y: Array | None) -> Array:
     def add(total: Array, columns: tuple[Array, Array]) -> tuple[Array, None]:
         return total + jnp.abs(columns[0][:, None] - columns[1][None, :]), None
 
-    zeros = jnp.zeros((len(x), len(other)), x.dtype)
-    return lax.scan(add, zeros, (x.T, other.T), unroll=_UNROLLED)[0]
+    zeros = _zeros(x, other)
+    return by_platform(
+        cpu=lambda: lax.scan(add, zeros, (x.T, other.T), unroll=_UNROLLED)[0],
+        default=lambda: jnp.abs(x[:, None] - other[None]).sum(axis=-1),  # One fused reduction.
+    )
 
 
 @_manhattan.defjvp
 def _manhattan_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
-    # Taken a row at a time, the backward pass only adds up arrays of the rows' own shape. That
-    # fuses, where a sum along an axis would not. The slope at a tie is 0.
+    # Taken a row at a time, the backward pass only adds up arrays of the rows' own shape. A CPU
+    # fuses that, and not a sum along an axis. The slope at a tie is 0.
     def moving(still: Array, rows: Array, slopes: Array) -> Array:
-        rows, slopes = rows.T, slopes.T
+        rows, slopes, batch = rows.T, slopes.T, batch_size(rows.size or 1)
 
         @partial(jax.checkpoint, prevent_cse=False)
-        def from_row(_: None, row: Array) -> tuple[None, Array]:
-            return None, (jnp.sign(gap(rows, row[:, None])) * slopes).sum(axis=0)
+        def from_row(row: Array) -> Array:
+            return (jnp.sign(gap(rows, row[:, None])) * slopes).sum(axis=0)
 
-        return lax.scan(from_row, None, still, unroll=_UNROLLED)[1]
+        return by_platform(
+            cpu=lambda: lax.scan(lambda _, r: (None, from_row(r)), None, still, unroll=_UNROLLED)[
+                1
+            ],
+            default=lambda: lax.map(from_row, still, batch_size=batch),
+        )
 
     (x, y), (dx, dy) = primals, tangents
     half = moving(x if y is None else y, x, dx)
@@ -116,7 +131,7 @@ def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
         halves = [
             jnp.pad(r.T, ((0, x.shape[1] % 2), (0, 0))).reshape(2, half, len(r)) for r in (x, other)
         ]
-        zeros = jnp.zeros((len(x), len(other)), x.dtype)
+        zeros = _zeros(x, other)
         return lax.scan(
             lambda total, part: (total + _subtracted(jnp.subtract, *part), None), zeros, halves
         )[0]

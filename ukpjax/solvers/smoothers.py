@@ -6,10 +6,9 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float
 
-from ukpjax._linalg.batching import each_pair
+from ukpjax._linalg.batching import each_pair, redone_where
 from ukpjax._linalg.factorisations import qr
 from ukpjax._linalg.krylov import leading_eigenvectors
 from ukpjax._linalg.products import add_diagonal, diagonal, matmul, packed, sampled, squared_overlap
@@ -212,11 +211,10 @@ def _compressed_difference(f: Columns, g: Columns) -> tuple[Array, Array]:
 
 @jax.custom_jvp
 def _subtracted_if_near(expanded: Scalar, norms: Scalar, f: Columns, g: Columns) -> Scalar:
-    return lax.cond(
-        expanded < NEAR * norms,
-        lambda: jnp.square(_compressed_difference(f, g)[1]).sum(),
-        lambda: expanded,
-    )
+    def subtracted(f: Columns, g: Columns) -> Scalar:
+        return jnp.square(_compressed_difference(f, g)[1]).sum()
+
+    return redone_where(expanded < NEAR * norms, expanded, subtracted, f, g)
 
 
 @_subtracted_if_near.defjvp

@@ -89,7 +89,7 @@ def sum_rows(
         features = _features(shared, place(rows), mesh)
         sums = _add(sums, (*features, place(places), place(signs)), mesh)
         start += count
-    return jax.tree.map(lambda x: x.addressable_data(0), _total(sums, mesh))
+    return _total(sums, mesh)
 
 
 def _by_rows(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
