@@ -192,3 +192,19 @@ def test_the_module_runs_without_the_extras(tmp_path):
     )
     assert result.returncode == 1
     assert result.stderr.splitlines()[-1].startswith("ukpjax: error: Figures need matplotlib")
+
+
+def test_tables_are_paired_by_their_ids(ukp):
+    order = np.random.default_rng(0).permutation(96)
+    a, b = (pd.DataFrame(rows, columns=list("uvw")).rename_axis("id") for rows in (A, B))
+    a.to_csv("a.csv")
+    b.iloc[order].reset_index().to_csv("b.csv")
+    b.rename(index={5: 500}).to_csv("other.csv")
+    found = json.loads(ukp("compare a.csv b.csv --json").out)["distances"]
+    np.testing.assert_array_equal(found, ukpjax.pairwise([A, B]))
+    assert "only one has the label '5'" in ukp("compare a.csv other.csv", status=1).err
+    assert "not every file has such ids" in ukp("compare a.csv b.csv a.npy", status=1).err
+    ukp("compare a.csv other.csv --drop id")
+    for name in "ab":
+        ukp(f"fingerprint {name}.csv {SMALL}")
+    assert "column 'id' differs" in ukp("compare a.fingerprint b.fingerprint", status=1).err

@@ -4,6 +4,7 @@ import contextlib
 import csv
 import os
 from pathlib import Path
+from unittest.mock import Mock
 from xml.etree import ElementTree
 
 import numpy as np
@@ -85,3 +86,25 @@ def test_control_characters_reach_neither_terminal_nor_figure(ukp):
     np.savez("s.npz", **{"a\x1b[2J\r<b>": A, "b": B})
     assert r"s:a\x1b[2J\r<b>" in ukp("compare s.npz --figure d.svg").out
     assert ElementTree.parse("d.svg").getroot().tag.endswith("svg")
+
+
+def test_an_output_has_the_format_of_its_name(ukp):
+    np.savez("both.npz", a=A, b=B)
+    for name in ("out.xlsx", "out.csv.gz", "out.PARQUET"):
+        assert f"cannot write {name} as" in ukp("compare both.npz -o", name, status=1).err
+    ukp("compare both.npz -o out.tsv")
+    assert Path("out.tsv").read_text().startswith("\tboth:a\tboth:b\n")
+
+
+@pytest.mark.parametrize(
+    ("command", "advice", "said"),
+    [
+        ("fit", "row 3 (index line 6): pass `robust=False`", "line 6: pass --no-robust"),
+        ("fit", "pass `rank=2048`, or `noise=1`", "pass --rank 2048, or `noise=1` in Python"),
+        ("compare", "raise `lam`, or `normalize='robust'`", "raise --lam, or --normalize robust"),
+    ],
+)
+def test_advice_is_in_the_commands_own_words(ukp, monkeypatch, command, advice, said):
+    monkeypatch.setattr(_files, "check_paths", Mock(side_effect=ValueError(advice)))
+    error = ukp(f"{command} t.csv" + " --target y" * (command == "fit"), status=1).err
+    assert error == f"ukpjax: error: {said}\n"

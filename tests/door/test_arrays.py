@@ -58,12 +58,44 @@ def test_rows_with_the_same_labels_are_paired_by_them():
     assert aligned({"x": x[:-1], "y": lagged})[1] is lagged
 
 
-@pytest.mark.parametrize(("index", "why"), [(range(4), "only counts"), (list("aabc"), "repeat")])
-def test_labels_that_do_not_settle_the_pairs_warn(index, why):
-    x = pd.DataFrame(X, index=index)
-    y = x[0][::-1]
-    with pytest.warns(UserWarning, match=f"`x` and `y`.*{why}.*by position"):
+IDS, DAYS = np.arange(100, 120), pd.date_range("2024-01-01", periods=20)
+SHUFFLE = np.random.default_rng(0).permutation(20)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "outcome"),
+    [
+        (IDS, IDS[SHUFFLE].astype(str), "label"),
+        (DAYS, DAYS[SHUFFLE].astype(str), "label"),
+        (DAYS, DAYS[np.roll(range(20), -1)], "label"),
+        ([f"a{i}" for i in IDS], [f"A{i} " for i in IDS[SHUFFLE]], "label"),
+        (DAYS, range(20), "position"),
+        (DAYS, DAYS + pd.Timedelta(days=2), "position"),
+        (2 * SHUFFLE, range(20), "position"),
+        (range(20), SHUFFLE, "only counts its rows"),
+        (IDS // 2, IDS[SHUFFLE] // 2, "some repeat"),
+        (IDS, [7, *IDS[SHUFFLE][1:]], "only one has the label 104"),
+        (range(20), np.delete(range(21), 5), "only one has the label 5"),
+        (IDS, IDS + 100, "only one has the label 100"),
+    ],
+)
+def test_rows_go_by_label_or_are_refused_unless_one_side_has_none(ours, theirs, outcome):
+    x, y = pd.Series(range(20), ours), pd.Series(range(20), theirs)
+    if outcome == "position":
         assert aligned({"x": x, "y": y})[1] is y
+    elif outcome == "label":
+        labels = [
+            own.index.astype(str).str.strip().str.lower() for own in aligned({"x": x, "y": y})
+        ]
+        assert labels[0].equals(labels[1])
+    else:
+        with pytest.raises(ValueError, match=f"`x` and `y` cannot be paired: .*{outcome}"):
+            aligned({"x": x, "y": y})
+
+
+def test_labels_pair_later_frames_when_the_first_has_none():
+    b = pd.Series(range(20), DAYS)
+    assert aligned({"a": pd.Series(IDS), "b": b, "c": b[::-1]})[2].equals(b)
 
 
 def test_three_numbers_leave_an_accelerator_and_few_programs_are_kept(monkeypatch):

@@ -55,8 +55,8 @@ def test_a_frame_in_another_order_gives_the_same_predictions(model):
         np.testing.assert_array_equal(model.predict(reordered), expected)
         with pytest.raises(ValueError, match=r"lacks the column\(s\) 'b'"):
             model.predict(library(QUERIES[["a", "c"]]))
-    with pytest.warns(UserWarning, match="by position"):
-        np.testing.assert_array_equal(model.predict(QUERIES.add_prefix("_")), expected)
+    renamed = QUERIES.iloc[:, ::-1].rename(columns=str.upper)
+    np.testing.assert_array_equal(model.predict(renamed), expected)
     copy = pickle.loads(pickle.dumps(model))
     np.testing.assert_array_equal(copy.predict(QUERIES.iloc[:, ::-1]), expected)
 

@@ -58,11 +58,16 @@ def test_columns_are_matched_by_name(frame):
     shuffled = {"c": ABC["c"], "notes": [[1, "2"][:1]] * 6, "a": ABC["a"], "b": ABC["b"]}
     np.testing.assert_array_equal(schema.rows(frame(shuffled)), X)
     np.testing.assert_array_equal(schema.rows(X), X)
-    with pytest.raises(ValueError, match=r"lacks the column\(s\) 'b'"):
-        schema.rows(frame({"a": ABC["a"], "B": ABC["b"], "c": ABC["c"]}))
-    with pytest.warns(UserWarning, match="matched by position") as caught:
-        np.testing.assert_array_equal(schema.rows(frame(dict(zip("uvw", X.T, strict=True)))), X)
-    assert caught[0].filename == __file__
+    np.testing.assert_array_equal(schema.rows(frame({f"{n.upper()} ": ABC[n] for n in "cab"})), X)
+    with pytest.raises(ValueError, match=r"lacks the column\(s\) 'a', 'b', 'c'.*pass an array"):
+        schema.rows(frame(dict(zip("uvw", X.T, strict=True))))
+
+
+def test_a_level_in_another_case_is_that_level(frame):
+    schema = described(frame({"kind": ["flat", "AA", "aa"]}), "x", categories=True)[1]
+    with pytest.warns(UserWarning, match="'Flat' in column 'kind' is read as .*'flat'") as caught:
+        rows = schema.rows(frame({"kind": ["Flat", "flat", "aa", "Aa"]}))
+    assert rows[:, 0].tolist() == [2, 2, 1, 3] and caught[0].filename == __file__
 
 
 def test_every_kind_of_column_when_asked_for(frame):
@@ -153,9 +158,9 @@ def test_names_that_are_not_text():
     np.testing.assert_array_equal(
         described(numbered, "x")[1].rows(numbered[[2, 0, 1]].rename(columns=str)), X
     )
-    with pytest.warns(UserWarning, match="by position"):
-        rows = described(pd.DataFrame(X, columns=[1, 2, 3]), "x")[1].rows(numbered)
-    np.testing.assert_array_equal(rows, X)
+    np.testing.assert_array_equal(described(pd.DataFrame(ABC), "x")[1].rows(numbered), X)
+    with pytest.raises(ValueError, match=r"lacks the column\(s\) '3'"):
+        described(pd.DataFrame(X, columns=[1, 2, 3]), "x")[1].rows(numbered)
     nested = pd.DataFrame(X, columns=pd.MultiIndex.from_tuples([("a", 1), ("a", 2), ("b", 1)]))
     np.testing.assert_array_equal(described(nested, "x")[1].rows(nested.iloc[:, ::-1]), X)
 

@@ -83,6 +83,7 @@ def test_ways_of_saving_read_like_the_clean_table(read, text):
         (prefixed(["who", "ann", '"b, jr"', "7"]), "'who', which holds text"),
         (prefixed(["day", "2024-01-01", "02.01.2024", "03.01.2024"]), "'day', which holds text"),
         ("a,b,c\n" + prefixed([1, 2, 3], BODY), "column 1 (unnamed)"),
+        ("a,b,c\n" + prefixed("xyz", BODY), "one name short, so 'a' is taken for column 2"),
     ],
 )
 def test_what_is_left_out_is_noted(read, text, note):
@@ -163,6 +164,16 @@ def test_row_numbers_are_left_out_under_any_name_and_other_unique_integers_noted
         (BODY.replace("0.5", "o.5"), r"line 1, \['o.5'.* could be the header or data"),
         ("2019,2020,2021\n" + BODY.replace("4\n", "4.5\n"), "--header-line 1 or --no-header"),
         ("0,1,2\n" + BODY, "--header-line 1 or --no-header"),
+        (
+            "a,b,c\n" + prefixed(["1958-03", "1958-04", "1958-05"], BODY),
+            "3 cells, but the rows have 4",
+        ),
+        (
+            "a,b,c\n" + prefixed(["Mar 58", "Apr 58", "May 58"], BODY),
+            "3 cells, but the rows have 4",
+        ),
+        ("day,b\n2020-01,#DIV/0!\n2020-02,1\n2020-03,2", "line 2, column 'b': '#DIV/0!' is not"),
+        ("day,b\n2020-01,oops\n2020-02,1\n2020-03,2", "If the second is data, 'oops' is no number"),
         ("x\n1,5\n2,25\n", "one column with decimal commas"),
         ("a;b\n1.234;5\n2.500;6\n", "'1.234' on line 2 could hold decimals or thousands"),
         ('a,b\n"1,234",5\n7,6\n', "'1,234' on line 2 could hold decimals or thousands"),

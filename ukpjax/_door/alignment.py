@@ -1,33 +1,70 @@
-"""Pair the rows of pandas objects whose indexes hold the same labels in different orders."""
+"""Pair the rows of pandas objects by their labels, or refuse where those leave it in doubt."""
 
 from typing import Any
 
 import numpy as np
 
-from ukpjax._door.notices import warn
+_NEARLY_ALL = 0.85  # More labels in common with 0, 1, 2… than a usual training split has.
 
 
 def aligned(named: dict[str, Any]) -> list[Any]:
-    """The values of `named`, with the rows of each in the order of the first that has an index.
-
-    Rows are paired by position unless the labels are the same: those of a lagged target differ.
-    """
-    indexed = [name for name, x in named.items() if hasattr(x, "iloc")]
-    result = dict(named)
-    for name in indexed[1:]:
-        ours, theirs = named[indexed[0]].index, named[name].index
-        if len(ours) != len(theirs) or ours.equals(theirs) or set(ours) != set(theirs):
-            continue
-        # 0, 1, 2… may be labels, or only what pandas gave to rows that were already in order.
-        counted = any(np.array_equal(index, np.arange(len(ours))) for index in (ours, theirs))
-        if ours.is_unique and not counted:
-            result[name] = named[name].iloc[theirs.get_indexer(ours)]
-        elif ours.tolist() != theirs.tolist():
-            warn(
-                f"The indexes of `{indexed[0]}` and `{name}` hold the same labels in different "
-                f"orders, but {'one only counts the rows' if counted else 'labels repeat'}, so "
-                "rows are paired by position. To pair them by label, call `.sort_index()` on both; "
-                "to confirm the positions, call `.reset_index(drop=True)` on both.",
-                UserWarning,
-            )
+    """The values of `named`, with the rows of each in the order of the first that has labels."""
+    result, earlier = dict(named), list[str]()
+    for name in [name for name, x in named.items() if hasattr(x, "iloc")]:
+        for first in earlier:
+            ours, theirs = result[first].index, result[name].index
+            if len(ours) != len(theirs) or (name == "y" and _lagged(ours, theirs)):
+                continue
+            try:
+                order = label_order(ours, theirs)
+            except ValueError as error:
+                raise ValueError(
+                    f"The rows of `{first}` and `{name}` cannot be paired: {error}. To pair them "
+                    "by label, take the same rows of both with `.loc`; by position, call "
+                    "`.reset_index(drop=True)` on both."
+                ) from None
+            result[name] = result[name] if order is None else result[name].iloc[order]
+        if all(_counts(named[first].index) for first in earlier):
+            earlier = [*earlier[:1], name]
     return list(result.values())
+
+
+def label_order(ours: Any, theirs: Any) -> np.ndarray | None:
+    """Where each label of one pandas index stands in another; None if rows go as they are."""
+    if ours.equals(theirs):
+        return None
+    # 0, 1, 2… may be labels, or only what pandas gave to rows that were already in order.
+    counted, unlike = _counts(ours) or _counts(theirs), ours.dtype.kind != theirs.dtype.kind
+    a, b = ours.tolist(), theirs.tolist()
+    if set(a).isdisjoint(b) or ours.dtype.kind == "O":
+        a, b = (a, b) if set(a) == set(b) else (_spelled(ours), _spelled(theirs))
+    places = {label: row for row, label in enumerate(b)}
+    absent = [row for row, label in enumerate(a) if label not in places]
+    shared = 1 - len(absent) / len(a)
+    if a == b or (counted and shared < _NEARLY_ALL) or (unlike and not shared):
+        return None
+    if absent:
+        raise ValueError(f"only one has the label {ours.tolist()[absent[0]]!r}")
+    if counted or len(set(a)) < len(a):
+        why = "one only counts its rows" if counted else "some repeat"
+        raise ValueError(f"their labels are in different orders, and {why}")
+    return np.array([places[label] for label in a])
+
+
+def folded(text: str) -> str:
+    """A name without what varies when it is typed again: case and spacing."""
+    return " ".join(text.casefold().replace("_", " ").split())
+
+
+def _spelled(index: Any) -> list[str]:
+    return [folded(str(label)) for label in index.to_flat_index().to_series().astype(str)]
+
+
+def _counts(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+
+
+def _lagged(ours: Any, theirs: Any) -> bool:
+    """Whether `theirs` goes on from some row of `ours` in the same order, as later targets do."""
+    lag = int(np.argmax(ours.isin(theirs[:1]))) if len(ours) and ours.dtype == theirs.dtype else 0
+    return lag > 0 and ours[lag:].equals(theirs[:-lag]) and not theirs[-lag:].isin(ours).any()

@@ -3,12 +3,13 @@
 import dataclasses
 import numbers
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from ukpjax._door.alignment import folded
 from ukpjax._door.arrays import (
     AnyArray,
     as_rows,
@@ -104,26 +105,20 @@ class Schema(Portable):
     def matched(self, table: Table, name: str) -> Table:
         """The columns of `table` that stand for these, in this order."""
         ours, theirs = self.names, table.names
-        if ours is None or theirs is None or ours == theirs:
+        # 0, 1, 2… are what pandas calls the columns of an array, whatever they hold.
+        numbered = tuple(map(str, range(self.width))) in (ours, theirs)
+        if not ours or not theirs or ours == theirs or (numbered and {*ours}.isdisjoint(theirs)):
             self._check_width(table.width, name)
             return table
-        # 0, 1, 2… are what pandas calls the columns of an array, whatever they hold.
-        if set(ours).isdisjoint(theirs) or theirs == tuple(map(str, range(self.width))):
-            if table.width == self.width:
-                warn(
-                    f"`{name}` has the columns {_listed(theirs)}, but the model was fitted on "
-                    f"{_listed(ours)}, so they are matched by position. Rename them, or pass an "
-                    "array.",
-                    UserWarning,
-                )
-                return table
-            if len(table.shape) == 1:
-                self._check_width(1, name)
+        if len(table.shape) == 1:
+            self._check_width(1, name)
         position = {column: i for i, column in enumerate(theirs)}
+        if len({*map(folded, ours)}) == self.width:
+            position |= {own: position[alike] for own, alike in _respelled(ours, theirs).items()}
         if absent := [column for column in ours if column not in position]:
             raise ValueError(
                 f"`{name}` lacks the column(s) {_listed(absent)}, which the model was fitted on. "
-                f"It has {_listed(theirs)}."
+                f"It has {_listed(theirs)}. Rename them, or pass an array to go by position."
             )
         counts = Counter(ours) | Counter(theirs)
         if twice := [column for column in ours if counts[column] > 1]:
@@ -165,7 +160,11 @@ class Schema(Portable):
         if kind != "category":
             return counted(column.values)
         code = {level: i for i, level in enumerate(levels)}
-        codes = [code.get(level, len(levels)) for level in _levels(column)]
+        cells = _levels(column)
+        for new, old in _respelled(dict.fromkeys(cells), levels).items():
+            warn(f"{new!r} in {table.title(i)} is read as the level {old!r}.", UserWarning)
+            code[new] = code[old]
+        codes = [code.get(level, len(levels)) for level in cells]
         return np.where(absent, np.nan, codes)
 
 
@@ -204,6 +203,15 @@ def described(
         rows = schema._encoded(columns, table, name)
     check_finite(rows, name, source=x, missing=missing)
     return rows, schema
+
+
+def _respelled(wanted: Iterable[Any], known: Sequence[Any]) -> dict[str, str]:
+    """For each text that `known` lacks, the only one there that differs in case or spacing."""
+    alike: dict[str, list[str]] = {}
+    for text in known:
+        alike.setdefault(folded(str(text)), []).append(text)
+    found = {text: alike.get(folded(text), []) for text in wanted if isinstance(text, str)}
+    return {text: own[0] for text, own in found.items() if len(own) == 1 and own[0] != text}
 
 
 def _kind(column: Column, categories: bool, dates: bool) -> str:

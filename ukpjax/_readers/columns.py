@@ -44,10 +44,6 @@ def feature_columns(
     for i in sorted({*range(first, table.head.shape[1])} - {*exclude}):
         name, cells = table.names.get(i, ""), table.head[:, i]
         label = f"column {name!r}" if name else f"column {i + 1} (unnamed)"
-        values = np.sort([number(cell, table.decimal) for cell in cells if cell])
-        whole, steps = (values == values.round()).all(), {*np.diff(values)}
-        years = 1700 <= values.min(initial=np.inf) <= values.max(initial=0) <= 2200
-        counts = whole and len(values) >= 5 and steps == {1}
         if i not in table.names:
             table.note(f"left out column {i + 1} of the file, which is empty.")
         elif i in table.categories:
@@ -60,19 +56,43 @@ def feature_columns(
                 features.append(i)
             else:
                 table.note(f"left out {label}, which holds text.")
-        elif (
-            (i == first and not name)
-            or (whole and _ID.fullmatch(name))
-            or (counts and not years and not _QUANTITY.fullmatch(name))
-        ):
+        elif (role := _role(table, i)) == "id":
             table.note(f"left out {label}, which looks like an id. {flag} can name it.")
         else:
             features.append(i)
-            if counts or (whole and len(values) >= 10 and 0 not in steps):
+            if role == "distinct":
                 table.note(f"used {label}, whose integers never repeat. --drop it if an id.")
     if not features:
         raise ValueError(f"{table.path}: no feature column is left. Name some with {flag}.")
     return features
+
+
+def _role(table: Table, i: int) -> str | None:
+    """Of a column of numbers: "id", "distinct" if it may be one, or None."""
+    name, cells = table.names[i], table.head[:, i]
+    values = np.sort([number(cell, table.decimal) for cell in cells if cell])
+    whole, steps = (values == values.round()).all(), {*np.diff(values)}
+    years = 1700 <= values.min(initial=np.inf) <= values.max(initial=0) <= 2200
+    counts = whole and len(values) >= 5 and steps == {1}
+    if (
+        (i == min(table.names) and not name)
+        or (whole and _ID.fullmatch(name))
+        or (counts and not years and not _QUANTITY.fullmatch(name))
+    ):
+        return "id"
+    return "distinct" if counts or (whole and len(values) >= 10 and 0 not in steps) else None
+
+
+def label_column(table: Table, exclude: Iterable[int]) -> int | None:
+    """The column that names the rows: an id, or text that never repeats. A mere count is last."""
+    found = {}
+    for i in sorted({*table.names} - {*exclude}):
+        cells, named = table.head[:, i], bool(_ID.fullmatch(table.names[i]))
+        unique = len({*cells}) == len(cells)
+        if (named or unique) if holds_text(cells) else _role(table, i) == "id":
+            counts = cells.tolist() == [*map(str, range(len(cells)))]
+            found[i] = (not unique, counts, not named)
+    return min(found, key=found.__getitem__, default=None)
 
 
 def with_unit(cells: np.ndarray) -> str | None:

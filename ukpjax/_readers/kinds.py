@@ -35,9 +35,10 @@ def kind_of(cells: np.ndarray, order: str | None) -> str | None:
     return "date" if any(part[2] != "." for part in parts) else "dmy"
 
 
-def levels(cells: np.ndarray) -> np.ndarray:
+def levels(cells: np.ndarray, keep_na: bool = False) -> np.ndarray:
     """The cells, with None for a gap. One gap makes pandas write a column's 7 as 7.0."""
-    found = [None if cell in _GAPS else _WHOLE.sub(r"\1", cell) for cell in cells]
+    gaps = {*_GAPS} - ({"NA"} if keep_na else set())
+    found = [None if cell in gaps else _WHOLE.sub(r"\1", cell) for cell in cells]
     return np.array(found, object)
 
 

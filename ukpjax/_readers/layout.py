@@ -13,6 +13,8 @@ _FORM = r"[-+−]?(?=[D]?\d)(\d*|[1-9]\d?\d?([T'’ \xa0\u202f]\d{3})+)([D]\d*)?
 _MARKS = {".": ",", ",": ".", None: ""}  # a decimal mark D, and what then separates thousands, T
 _NUMBER = {d: re.compile(_FORM.replace("D", d or ".").replace("T", t)) for d, t in _MARKS.items()}
 _MISSING = re.compile(r"(?i)|n/?a|n\.a\.|#n/a|-?nan|null|none|[?–.]|--?")
+_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}")  # What a spreadsheet shows for a formula that failed.
+_DATED = re.compile(r"(?i)\d|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d\d")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
 
@@ -77,7 +79,9 @@ def grid(rows: list[Row], width: int = 0) -> np.ndarray:
 def find_header(rows: list[Row]) -> tuple[int, bool]:
     """The row where the table starts, below any titles, and whether that row is a header."""
     cells, lower = grid(rows), slice(len(rows) // 2, len(rows) // 2 + 20)
-    kinds = np.vectorize(kind)(cells[: lower.stop])
+    kinds = np.vectorize(lambda c: "number" if _ERROR.fullmatch(c) else kind(c))(
+        cells[: lower.stop]
+    )
     numeric = (kinds[lower] == "number").sum(0) >= (kinds[lower] == "text").sum(0).clip(1)
     if not numeric.any():
         if rows[1:] and len(numeric) > 1 and len(rows[0][1]) == len(numeric) and all(cells[0, 1:]):
@@ -94,7 +98,10 @@ def find_header(rows: list[Row]) -> tuple[int, bool]:
     line, whole = rows[top][0], [int(cell) for cell in cells[top, numeric] if cell.isdecimal()]
     counts = whole == list(range(numbers[top]))  # 0, 1, 2... as pandas names columns
     if rivals := [i for i in above if i > top and fullness[i] == fullness[top] and not numbers[i]]:
-        raise ValueError(f"lines {line} and {rows[rivals[0]][0]} both look like the --header-line.")
+        raise ValueError(
+            f"lines {line} and {rows[rivals[0]][0]} both look like the --header-line. If the "
+            f"second is data, {cells[rivals[0], numeric][0][:40]!r} is no number."
+        )
     if above and (len(whole) == numbers[top] < words[top] or (counts and len(whole) > 1)):
         return top, True
     # A first row of integers is a header on three signs, and in doubt on two, as years show.
@@ -119,10 +126,16 @@ def find_names(header: Row | None, head: np.ndarray) -> dict[int, str]:
     if header is None:
         return used
     names, first = list(map(tidy, header[1])), head[:, 0].tolist()
-    labels = {*map(kind, first)} == {"text"} or first == [str(i + 1) for i in range(len(first))]
+    words = all(kind(cell) == "text" and not _DATED.match(cell) for cell in first)
+    labels = (words and len({*first}) == len(first)) or first == [
+        *map(str, range(1, len(first) + 1))
+    ]
     names = [""] * (labels and len(names) == max(used)) + names  # R leaves row names unnamed
     if len(names) <= max(used):
-        raise ValueError(f"the header on line {header[0]} has {len(names)} cells, too few.")
+        raise ValueError(
+            f"the header on line {header[0]} has {len(names)} cells, but the rows have "
+            f"{max(used) + 1}. Give each column a name."
+        )
     return {i: name for i, name in enumerate(names) if name or i in used}
 
 

@@ -36,6 +36,7 @@ class Table:
     sheet: str | None = None
     date_order: str | None = None  # "dmy" or "mdy"
     categories: Sequence[int] = ()  # columns that are categories whatever they hold
+    classes: Sequence[int] = ()  # those in which NA is a level, as it is beside EU and AS
 
     def __post_init__(self) -> None:
         line = 1 if self.path.suffix.lower() == ".parquet" else self.header_line
@@ -53,6 +54,8 @@ class Table:
                         check_expansion(self.path, file.tell())
         self._start, self._width = rows[top][0] + header, max(self.names) + 1
         self.head, self.has_header = layout.grid(body, self._width), header
+        if header and self._width > len(names := rows[top][1]):
+            self.note(f"the header is one name short, so {names[0]!r} is taken for column 2.")
         for line, cells in rows[:top]:
             self.note(f"skipped line {line}, above the table: {max(cells)[:40]!r}.")
 
@@ -67,17 +70,30 @@ class Table:
             self._refuse(self._faults(batch, cells, kinds, ~np.isfinite(values)))
             yield values
 
-    def read(self, columns: list[int], *, gaps: bool = False) -> Any:
-        """A pandas frame of numbers, categories and dates. Without `gaps`, a gap is refused."""
+    def labels(self, column: int) -> list[str]:
+        """A whole column as text."""
+        return [cell for _, cells in self._batches() for cell in levels(cells[:, column], True)]
+
+    def read(self, columns: list[int], *, gaps: bool = False, lines: bool = False) -> Any:
+        """A pandas frame of numbers, categories and dates, indexed by `lines` or else from 0.
+
+        Without `gaps`, a gap is refused.
+        """
         import pandas as pd
 
         kinds, parts = self.kinds(columns), []
         for frame, _, faults in self.frames(kinds, gaps=gaps):
             self._refuse(faults)
             parts.append(frame)
-        frame = pd.concat(parts, ignore_index=True)
+        frame = pd.concat(parts, ignore_index=not lines)
         for i in np.flatnonzero([kinds[j] == "category" for j in columns]):
-            frame.isetitem(i, pd.Categorical(frame.iloc[:, i].tolist()))
+            frame.isetitem(i, values := pd.Categorical(frame.iloc[:, i].tolist()))
+            known = values.categories.astype(str)
+            if len(alike := known[known.str.casefold().duplicated(keep=False)]):
+                pair = sorted(alike, key=str.casefold)[:2]
+                self.note(
+                    f"column {frame.columns[i]!r} has both {pair}, which count as two levels."
+                )
         return frame
 
     def kinds(self, columns: list[int]) -> dict[int, str]:
@@ -100,12 +116,15 @@ class Table:
         for batch, cells in self._batches():
             numbers = _numbers(cells[:, numeric], self.decimal)
             others = {
-                j: levels(cells[:, j]) if kind == "category" else dates(cells[:, j], kind)
+                j: levels(cells[:, j], j in self.classes)
+                if kind == "category"
+                else dates(cells[:, j], kind)
                 for j, kind in kinds.items()
                 if kind != "number"
             }
             frame = pd.DataFrame(np.where(np.isfinite(numbers), numbers, np.nan), columns=numeric)
-            frame = pd.concat([frame, pd.DataFrame(others)], axis=1)[columns]
+            frame = pd.concat([frame] * bool(numeric) + [pd.DataFrame(others)], axis=1)[columns]
+            frame.index = pd.Index([line for line, _ in batch])
             bad = frame.isna().to_numpy(copy=True)
             if gaps:
                 bad[bad] = [kind(cell) != "missing" for cell in cells[:, columns][bad]]

@@ -2,10 +2,10 @@
 
 import argparse
 import os
+import re
 import sys
 import warnings
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -31,11 +31,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         options.add_argument(
             "--no-cache", action="store_true", help="neither read nor keep compiled programs"
         )
+        options.set_defaults(flags=re.findall(r"--[\w-]+", options.format_help()))
     args = parser.parse_args(argv)
 
     with warnings.catch_warnings():
         warnings.simplefilter("default", UserWarning)
-        warnings.showwarning = _show_note
+        warnings.showwarning = lambda message, *_, **__: _say("note", message, args.flags)
         try:
             with keeping_programs(not args.no_cache):
                 args.run(args)
@@ -46,18 +47,28 @@ def main(argv: Sequence[str] | None = None) -> int:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 141
         except OSError as error:
-            return _fail(f"{error.filename}: {error.strerror}" if error.filename else error)
+            fault: object = f"{error.filename}: {error.strerror}" if error.filename else error
         except MemoryError as error:
-            return _fail(f"out of memory. {error}")
+            fault = f"out of memory. {error}"
         except (ValueError, TypeError, ImportError, jax.errors.JaxRuntimeError) as error:
-            return _fail(error)
-    return 0
-
-
-def _show_note(message: Warning | str, *_: Any, **__: Any) -> None:
-    print(f"note: {message}", file=sys.stderr)
-
-
-def _fail(message: object) -> int:
-    print(f"ukpjax: error: {message}", file=sys.stderr)
+            fault = error
+        else:
+            return 0
+    _say("ukpjax: error", fault, args.flags)
     return 1
+
+
+def _say(kind: str, message: object, flags: Sequence[str]) -> None:
+    """Print one of the library's messages, with its advice in this command's options."""
+
+    def option(found: re.Match[str]) -> str:
+        name, value = found[1].replace("_", "-"), (found[2] or "").strip("='\"")
+        if f"--no-{name}" in flags and value in ("True", "False"):
+            return f"--no-{name}" if value == "False" else f"leave out --no-{name}"
+        if f"--{name}" in flags:
+            return f"--{name} {value.replace('True', '')}".strip()
+        return found[0] + " in Python" * bool(found[2])
+
+    text = re.sub(r"`(\w+)(=[^`]*)?`", option, str(message))
+    text = re.sub(r"(?:rows? )?\d+ \(index (line \d+)\)", r"\1", text)
+    print(f"{kind}: {text}", file=sys.stderr)

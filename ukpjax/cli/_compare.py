@@ -16,7 +16,7 @@ from ukpjax._door import as_rows
 from ukpjax.cli import _files, _options
 
 _DETAILS = """\
-Row i of every representation must describe the same input; widths may differ.
+Rows are paired by their ids in tables that have some, and otherwise by position.
 A file with several arrays gives one representation each.
 
 examples:
@@ -54,6 +54,7 @@ def run(args: argparse.Namespace) -> None:
     if args.figure:
         _files.check_figure(args.figure)
     saved = [path for path in args.files if storage.is_saved(path)]
+    _files.check_same_ids(saved)
     result = _between_fingerprints(saved, args) if saved else _between_arrays(args)
     names, distances = result["names"], result["distances"]
     if not np.isfinite(distances).all():
@@ -77,7 +78,7 @@ def _between_arrays(args: argparse.Namespace) -> dict[str, Any]:
             names.append(stem if array.key is None else f"{stem}:{array.key}")
             found.append(array)
     _check_count(names)
-    reps = _loaded(found)
+    reps = _files.paired(found, _loaded(found))
     shown = settings | {"rows": len(reps[0])}
     if not (args.intervals or args.level):
         return _result(names, ukpjax.pairwise(reps, **settings, progress=args.progress), shown)

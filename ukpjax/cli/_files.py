@@ -16,9 +16,12 @@ from typing import Any
 
 import numpy as np
 
+from ukpjax._door.alignment import label_order
 from ukpjax._readers import arrays
+from ukpjax._readers.columns import label_column
 from ukpjax._readers.layout import kind
 from ukpjax.cli import _options
+from ukpjax.storage import read_metadata
 from ukpjax.storage._writing import replacing
 
 FORMATS = ".npy, .npz, .safetensors, .csv, .tsv, .xlsx or .parquet"
@@ -26,6 +29,17 @@ TABLE_FORMATS = "CSV or TSV, which may be gzipped; .xlsx; or .parquet"
 _TABLES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".gz", ".xlsx", ".parquet")
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 _WORKBOOKS = (".xls", ".xlsb", ".xlsm", ".ods")
+_NOT_WRITTEN: tuple[str, ...] = (
+    ".xlsx",
+    ".parquet",
+    ".feather",
+    ".json",
+    ".html",
+    ".npy",
+    ".npz",
+    *_WORKBOOKS,
+)
+_NOT_WRITTEN += (".gz", ".zip", ".bz2", ".xz", ".zst", *_PICKLES[-3:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +50,8 @@ class Stored:
     key: str | None  # None in a format that holds one array
     shape: tuple[int, ...] | None  # from the header; None for a table
     batches: Callable[[], Iterator[np.ndarray]]
+    ids: Callable[[], list[str]] | None = None  # the labels of a table's rows
+    id_name: str = ""
 
     def __str__(self) -> str:
         return str(self.path) if self.key is None else f"{self.path}:{self.key}"
@@ -61,6 +77,11 @@ def check_paths(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
     for path in written:
         if path.exists() and any(map(path.samefile, inputs)):
             raise ValueError(f"{path} is an input and would be overwritten. Name another output.")
+        if path.suffix.lower() in _NOT_WRITTEN:
+            raise ValueError(
+                f"cannot write {path} as {path.suffix}. A table is written as .csv or .tsv, and a "
+                "model or fingerprint in ukpjax's own format: give it another ending."
+            )
         if path.is_dir() or not path.parent.is_dir():
             raise ValueError(f"cannot write {path}: name a file in a folder that exists.")
         needed = [path.resolve().parent] if path.is_file() or not path.exists() else []
@@ -76,7 +97,9 @@ def stored_in(path: Path, args: argparse.Namespace) -> list[Stored]:
     if suffix in _TABLES:
         table = _options.open_table(path, args)
         columns = _options.chosen_features(table, args)
-        return [Stored(path, None, None, partial(table.scan, columns))]
+        label = label_column(table, [*columns, *_options.named_columns(table, args.drop)])
+        ids = () if label is None else (partial(table.labels, label), table.names[label])
+        return [Stored(path, None, None, partial(table.scan, columns), *ids)]
     if suffix == ".npy":
         return [_array(path, None)]
     if suffix not in (".npz", ".safetensors"):
@@ -91,6 +114,43 @@ def stored_in(path: Path, args: argparse.Namespace) -> list[Stored]:
         reason = f"none of {keys[:20]} matches --array" if keys else "it holds no arrays"
         raise ValueError(f"{path}: {reason}.")
     return [_array(path, key) for key in keys if key in wanted]
+
+
+def paired(found: Sequence[Stored], reps: list[np.ndarray]) -> list[np.ndarray]:
+    """The rows of each in the order of the first one's ids, where tables have ids."""
+    labelled = {i: (stored, stored.ids()) for i, stored in enumerate(found) if stored.ids}
+    if len(labelled) < 2:
+        return reps
+    import pandas as pd
+
+    # Row numbers that pandas wrote give way to real ids.
+    first, ours = max(labelled.values(), key=lambda pair: bool(pair[0].id_name))
+    for i, (other, theirs) in labelled.items():
+        unlike = other.id_name.casefold() != first.id_name.casefold()
+        try:
+            apart = unlike and {*ours}.isdisjoint(theirs)
+            order = None if apart else label_order(pd.Index(ours), pd.Index(theirs))
+            if order is not None and (len(labelled) < len(found) or (not other.id_name and unlike)):
+                raise ValueError("their orders differ, and not every file has such ids")
+        except ValueError as error:
+            raise ValueError(
+                f"{first} and {other} cannot be paired by column {first.id_name or 1!r}: {error}. "
+                "Give both the same rows, or --drop that column to pair them by position."
+            ) from None
+        reps[i] = reps[i] if order is None else reps[i][order]
+    return reps
+
+
+def check_same_ids(saved: Sequence[Path]) -> None:
+    """Refuse fingerprints of tables whose ids differ, if only in order."""
+    first: dict[str, tuple[str, Path]] = {}
+    for path in saved:
+        name, order = read_metadata(path).get("ids", (None, None))
+        if first.setdefault(name, (order, path))[0] != order:
+            raise ValueError(
+                f"{first[name][1]} and {path} come from tables whose column {name or 1!r} differs. "
+                "Sort both by it, or --drop it to pair rows by position, and make them again."
+            )
 
 
 def _array(path: Path, key: str | None) -> Stored:
@@ -143,7 +203,8 @@ def write_csv(path: Path | None, rows: Iterable[Iterable[Any]]) -> None:
 
     text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": ""}
     with replacing(path, "t", **text) if path else contextlib.nullcontext(sys.stdout) as file:
-        file.writelines(",".join(map(inert, row)) + "\n" for row in rows)
+        between = "\t" if path and path.suffix.lower() in (".tsv", ".tab") else ","
+        file.writelines(between.join(map(inert, row)) + "\n" for row in rows)
 
 
 def check_figure(path: Path) -> None:

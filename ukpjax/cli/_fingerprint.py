@@ -1,6 +1,7 @@
 """`ukpjax fingerprint`: summarise one representation, a batch of rows at a time."""
 
 import argparse
+import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -53,5 +54,8 @@ def run(args: argparse.Namespace) -> None:
         result = ukpjax.fingerprint(
             array.batches, **settings, key=args.seed, label=args.label, progress=args.progress
         )
-    storage.save(output, result)
+    order = array.ids and hashlib.sha256(repr(array.ids()).encode()).hexdigest()
+    storage.save(
+        output, result, metadata={"ids": [array.id_name.casefold(), order]} if order else {}
+    )
     print(f"Saved the fingerprint of {result.rows} rows to {output}")

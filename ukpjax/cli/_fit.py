@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 import statistics
 from pathlib import Path
 from typing import Any
@@ -21,12 +22,14 @@ from ukpjax.cli import _files, _options
 _DETAILS = """\
 Every column but the target is a feature: numbers, categories or dates, with gaps or
 without. Ids are left out, with a note. A target of text gives a classifier. The model
-that is saved is the one that was measured.
+that is saved is the one that was measured. It holds its training rows, so share it
+only where you would share the table.
 
 examples:
   ukpjax fit concrete.csv --target strength
   ukpjax fit runs.tsv --target yield,purity --drop batch -o runs.model
   ukpjax fit loans.xlsx --target repaid --categories repaid,postcode"""
+_CODE = re.compile("[A-Z]{2,}")
 _REGRESSED = (
     "Held-out RMSE of {}: {rmse:.4g} (its standard deviation is {target_std:.4g}); "
     "95% intervals cover {coverage:.0%}."
@@ -56,6 +59,7 @@ def register(commands: Any) -> None:
     add("--seed", type=_options.seed, default=0, help="of the split and the batches (default: 0)")
     add("--steps", type=_options.count, help="training steps, as in ukpjax.fit")
     add("--rank", type=_options.count, help="solve with this many landmarks, for many rows")
+    add("--no-robust", dest="robust", action="store_false", help="use every row as it is")
     _options.add_table(parser, dates=True)
     parser.set_defaults(run=run)
 
@@ -68,6 +72,9 @@ def run(args: argparse.Namespace) -> None:
     table.categories = _options.named_columns(table, args.categories)
     targets = _options.named_columns(table, args.target)
     classes = _holds_classes(table, targets)
+    others = {*table.head[:, targets[0]]} - {"", "NA"}
+    if classes and others - {"YES", "NO", "TRUE", "FALSE"} and all(map(_CODE.fullmatch, others)):
+        table.classes = targets
     x, y = _examples(table, args, targets)
     labels = y.iloc[:, 0].to_numpy(object) if classes else None
     if classes and (count := y.iloc[:, 0].nunique()) > max(20, len(y) / 2):
@@ -78,7 +85,7 @@ def run(args: argparse.Namespace) -> None:
     test, train = _split(len(x), args, labels)
     values = y.to_numpy() if len(targets) > 1 else y.iloc[:, 0].to_numpy()
 
-    options = _options.given(args, "steps", "rank", "progress")
+    options = _options.given(args, "steps", "rank", "robust", "progress")
     with in_float64(), _files.blamed(args.table):
         learn: Any = fit_classifier if classes else ukpjax.fit
         fitted = learn(x.iloc[train], values[train], key=jax.random.key(args.seed), **options)
@@ -122,11 +129,14 @@ def _examples(table: Table, args: argparse.Namespace, targets: list[int]) -> tup
         for column in [j for j, kind in table.kinds(features).items() if kind == "date"]:
             table.note(f"left out column {table.names[column]!r}, which {UNORDERED}")
             features.remove(column)
-    frame = table.read(features + targets, gaps=True)
+    frame = table.read(features + targets, gaps=True, lines=True).rename(index="line {}".format)
     if (unlabelled := frame.iloc[:, len(features) :].isna().all(axis=1)).all():
         raise ValueError(f"{table.path}: no row has a value of the target.")
     if unlabelled.any():
-        table.note(f"skipped {unlabelled.sum()} of {len(frame)} rows, which have no target.")
+        table.note(
+            f"skipped {unlabelled.sum()} of {len(frame)} rows, which have no target (an empty "
+            f"cell, or a mark such as NA), first on {unlabelled.idxmax()}."
+        )
         frame = frame[~unlabelled].copy()
 
     kept = []
