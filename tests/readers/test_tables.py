@@ -118,6 +118,12 @@ def test_one_row_shows_whether_commas_or_spaces_cut_it(read, text, values):
     assert read(text)[1] == [values]
 
 
+def test_levels_that_differ_only_in_spelling_are_merged_or_noted(tmp_path):
+    (tmp_path / "t.csv").write_text(prefixed(["k", "Cafe\u0301", "Café", "CAFÉ"]), encoding="utf-8")
+    with pytest.warns(UserWarning, match=r"'k' has both \['CAFÉ', 'Café'\]"):
+        assert Table(tmp_path / "t.csv").read([0])["k"].tolist() == ["Café", "Café", "CAFÉ"]
+
+
 def test_a_gap_in_a_single_column_is_noted(read):
     assert "may be missing values" in read("x\n1.5\n\n2.5\n")[2]
 
@@ -179,6 +185,7 @@ def test_row_numbers_are_left_out_under_any_name_and_other_unique_integers_noted
         ('a,b\n"1,234",5\n7,6\n', "'1,234' on line 2 could hold decimals or thousands"),
         (GERMAN.replace("8,5", "8.5"), "'8.5' on line 4 has a decimal point"),
         ("a,b\n5%,1\n7%,2\n", "column 'a' holds numbers with units"),
+        ("a,b\n5-,1\n7.5-,2\n3,3", "column 'a' holds numbers with units or marks"),
         (prefixed(["who", "x", "y", "Total"]), "line 4 is a summary"),
         ("ä,b\n1,2\n".encode("cp1252"), "pass --encoding"),
     ],

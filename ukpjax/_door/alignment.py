@@ -1,6 +1,7 @@
 """Pair the rows of pandas objects by their labels, or refuse where those leave it in doubt."""
 
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -52,8 +53,8 @@ def label_order(ours: Any, theirs: Any) -> np.ndarray | None:
 
 
 def folded(text: str) -> str:
-    """A name without what varies when it is typed again: case and spacing."""
-    return " ".join(text.casefold().replace("_", " ").split())
+    """A name without what varies when it is typed again: case, spacing and Unicode forms."""
+    return " ".join(normalize("NFKC", text).casefold().replace("_", " ").rstrip(". ").split())
 
 
 def _spelled(index: Any) -> list[str]:

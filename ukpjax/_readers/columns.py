@@ -11,7 +11,9 @@ from ukpjax._readers.tables import Table
 
 _ID = re.compile(r"(?i:(.*[\W_])?id([\W_].*)?|(__)?index(_level.*)?|idx|unnamed: \d+)|.*[a-z]I[dD]")
 _QUANTITY = re.compile(r"(?i)[txyz]|(.*[\W_])?(time|year|month|week|day|hour|age|step)s?([\W_].*)?")
-_AMOUNT = re.compile(r"[-−(]?[$€£¥] ?[-−\d.,' ]+\)?|[-+−(\d.,'\s]+([%$€£¥)]|\s[^\W\d]{1,4}|°\w?)")
+_AMOUNT = re.compile(
+    r"\d[\d.,]*-|[-−(]?[$€£¥] ?[-−\d.,' ]+\)?|[-+−(\d.,'\s]+([%$€£¥)]|\s[^\W\d]{1,4}|°\w?)"
+)
 
 
 def find_columns(table: Table, names: Iterable[str]) -> list[int]:
@@ -50,7 +52,7 @@ def feature_columns(
             features.append(i)
         elif holds_text(cells):
             if unit := with_unit(cells):
-                fault = f"holds numbers with units, such as {unit!r}"
+                fault = f"holds numbers with units or marks, such as {unit!r}"
                 raise ValueError(f"{table.path}: {label} {fault}. Remove them, or --drop it.")
             if text:
                 features.append(i)

@@ -2,6 +2,7 @@
 
 import re
 from typing import Any
+from unicodedata import normalize
 
 import numpy as np
 
@@ -38,7 +39,7 @@ def kind_of(cells: np.ndarray, order: str | None) -> str | None:
 def levels(cells: np.ndarray, keep_na: bool = False) -> np.ndarray:
     """The cells, with None for a gap. One gap makes pandas write a column's 7 as 7.0."""
     gaps = {*_GAPS} - ({"NA"} if keep_na else set())
-    found = [None if cell in gaps else _WHOLE.sub(r"\1", cell) for cell in cells]
+    found = [None if cell in gaps else _WHOLE.sub(r"\1", normalize("NFC", cell)) for cell in cells]
     return np.array(found, object)
 
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import numpy as np
 
+from ukpjax._door.alignment import folded
 from ukpjax._readers import check_expansion, layout, named
 from ukpjax._readers.kinds import UNORDERED, dates, kind_of, levels
 from ukpjax._readers.layout import Row, kind
@@ -89,8 +90,8 @@ class Table:
         for i in np.flatnonzero([kinds[j] == "category" for j in columns]):
             frame.isetitem(i, values := pd.Categorical(frame.iloc[:, i].tolist()))
             known = values.categories.astype(str)
-            if len(alike := known[known.str.casefold().duplicated(keep=False)]):
-                pair = sorted(alike, key=str.casefold)[:2]
+            if len(alike := known[known.map(folded).duplicated(keep=False)]):
+                pair = sorted(alike, key=folded)[:2]
                 self.note(
                     f"column {frame.columns[i]!r} has both {pair}, which count as two levels."
                 )
