@@ -21,13 +21,14 @@ from ukpjax._compare.routes import Embedded, Route
 from ukpjax._door import AnyArray, Named, checked_rows, is_concrete
 from ukpjax._linalg.batching import side_by_side, stacked
 from ukpjax._linalg.devices import check_memory, device_of
-from ukpjax._linalg.programs import compiled, constant, small_work
+from ukpjax._linalg.programs import Effort, compiled, compiling, constant
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Kernel
 from ukpjax.solvers import Nystrom, Task, cheapest
 
 _MATRICES = 8  # Matrices of the solver's size that one comparison holds at its peak.
-_SMALL = 2**19  # Entries of all smoothers, on which a tuned program would save a few ms a call.
+# Entries of all the smoothers. Up to the first, optimising saves only a few ms a call.
+_SMALL, _LARGE = 2**19, 2**25
 _PADDED_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
 
 
@@ -130,10 +131,12 @@ class Comparison(NamedTuple):
         return part._replace(route=dataclasses.replace(part.route, solver=cheapest(part.task(m))))
 
     def effort(self) -> AbstractContextManager[None]:
-        """The scope to run it in, which gives a small one programs that compile quickly."""
+        """The scope to run it in, so that its programs get the effort that they repay."""
         (count, ridges), n = self.sizes, len(self.rows[0])
         entries = count * n * (ridges * n + max(x.shape[1] for x in self.rows) // 2)
-        return small_work(entries <= _SMALL and is_concrete(self))
+        if entries <= _SMALL and is_concrete(self):
+            return compiling(Effort.PLAIN)
+        return compiling(Effort.TUNED if entries >= _LARGE else Effort.HURRIED)
 
     def weights(self) -> Array:
         return row_weights(self.mask, len(self.rows[0]), self.dtype)

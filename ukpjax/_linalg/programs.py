@@ -1,6 +1,7 @@
 """Compile functions of pytrees, and keep a bounded number of the programs."""
 
 import contextlib
+import enum
 import functools
 import threading
 import weakref
@@ -28,11 +29,20 @@ KEPT = 48  # Programs of each function. One holds several MB for as long as it i
 # A program for a CPU also holds up to 500 memory maps, and Linux ends a process that has 65,530.
 KEPT_IN_ALL = 128
 
+
+class Effort(enum.Enum):
+    """What XLA spends on a program for a CPU. Each step up takes about twice as long to compile."""
+
+    PLAIN = enum.auto()  # LLVM does not optimise it.
+    HURRIED = enum.auto()  # By the older emitter, whose loops are not vectorised if run in place.
+    TUNED = enum.auto()
+
+
 _latest: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
 _ahead: ContextVar[bool] = ContextVar("ahead", default=False)
-_small: ContextVar[bool] = ContextVar("small", default=False)
+_effort: ContextVar[Effort] = ContextVar("effort", default=Effort.HURRIED)
 _begun: weakref.WeakKeyDictionary[Any, Future[None]] = weakref.WeakKeyDictionary()
 
 
@@ -43,12 +53,12 @@ def compiled(
 
     Called on concrete arrays, it knows their platform, and traces no other platform's branches.
     With `donate`, the result may overwrite the first argument. `hurried` is for large programs that
-    run for about as long as they take to compile.
+    run for about as long as they take to compile: they get the effort that `compiling` sets.
     """
 
     @functools.lru_cache(KEPT)
     def program(
-        structure: Any, static: tuple[Any, ...], platform: str | None, hurry: int, *_: Any
+        structure: Any, static: tuple[Any, ...], platform: str | None, effort: Effort, *_: Any
     ) -> Any:
         def on_arrays(arrays: list[Any]) -> Any:
             leaves = [a if s is None else s[1] for a, s in zip(arrays, static, strict=True)]
@@ -63,7 +73,7 @@ def compiled(
             return on_automatic_axes(on_arrays, donated + kept)
 
         traced.__name__ = function.__name__
-        options = _hurry(hurry > 1) if hurry else None
+        options = None if effort is Effort.TUNED else _hurry(effort)
         # An argument that is not read still says which devices the program runs on.
         return jax.jit(traced, donate_argnums=0, keep_unused=True, compiler_options=options)
 
@@ -72,18 +82,18 @@ def compiled(
         leaves, structure = jax.tree.flatten((args, kwargs))
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         static: Any = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
-        platform, hurry = assumed_platform(), 0
+        platform, effort = assumed_platform(), Effort.TUNED
         if concrete := not _tracing(arrays):
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
             platform = device_of(arrays, mesh).platform
-            hurry = (2 if _small.get() else hurried) if platform == "cpu" else 0
+            effort = _effort.get() if hurried and platform == "cpu" else effort
             if (calls := _calls.get()) is not None and not _ahead.get():
                 calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"]))
             arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
         shapes = tuple((a.shape, a.dtype) for a in arrays if a is not None)
         first = len(jax.tree.leaves(args[0])) if donate else 0
         try:
-            jitted = program(structure, static, platform, hurry, shapes)
+            jitted = program(structure, static, platform, effort, shapes)
         except TypeError as error:
             raise ValueError(
                 f"A kernel, loss or optimiser holds something that cannot be compiled ({error}). "
@@ -115,17 +125,17 @@ def ahead() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def small_work(small: bool) -> Iterator[None]:
-    """In here, if `small`, a CPU gets plain programs: quick to compile, and up to half as fast."""
-    token = _small.set(small)
+def compiling(effort: Effort) -> Iterator[None]:
+    """In here, `hurried` programs get this effort."""
+    token = _effort.set(effort)
     try:
         yield
     finally:
-        _small.reset(token)
+        _effort.reset(token)
 
 
-def is_small_work() -> bool:
-    return _small.get()
+def is_plain() -> bool:
+    return _effort.get() is Effort.PLAIN
 
 
 def _begin(jitted: Any, *arguments: Any) -> None:
@@ -151,10 +161,10 @@ def _mark_used(jitted: Any) -> None:
 
 
 @functools.cache
-def _hurry(small: bool) -> dict[str, Any] | None:
+def _hurry(effort: Effort) -> dict[str, Any] | None:
     """Options that halve the time to compile for a CPU, in the versions of XLA that have them."""
-    if small:
-        return (_hurry(False) or {}) | {"xla_backend_optimization_level": 0}
+    if effort is Effort.PLAIN:
+        return (_hurry(Effort.HURRIED) or {}) | {"xla_backend_optimization_level": 0}
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
     nothing = jax.device_put(np.zeros(0, np.float32), host_device())
     try:

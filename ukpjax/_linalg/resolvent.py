@@ -20,7 +20,7 @@ from ukpjax._linalg.batching import looped_on_cpu
 from ukpjax._linalg.devices import assumed_platform, by_platform
 from ukpjax._linalg.factorisations import Square, potrf, potri
 from ukpjax._linalg.products import add_diagonal, block_edges, diagonal, matmul
-from ukpjax._linalg.programs import is_small_work
+from ukpjax._linalg.programs import is_plain
 
 _TILED_SIZES = range(200, 3000)
 _TILED_IN_A_STEP = range(64, 3000)  # In a caller's program, the spinning slows its products too.
@@ -41,7 +41,7 @@ def _resolvent(s: Square, lam: Array) -> Square:
         return lax.cond(diagonal(s).max() <= _LARGEST_TILED * lam, _by_tiles, by_lapack, s, lam)
 
     sizes = _TILED_SIZES if assumed_platform() else _TILED_IN_A_STEP
-    if len(s) not in sizes or (assumed_platform() and is_small_work()):
+    if len(s) not in sizes or (assumed_platform() and is_plain()):
         return by_lapack(s, lam)
     return by_platform(s, lam, cpu=on_cpu, default=by_lapack)
 

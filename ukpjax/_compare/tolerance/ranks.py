@@ -4,6 +4,7 @@ An array of ranks has one for each representation and λ.
 """
 
 import itertools
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,7 +15,7 @@ from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.representations import row_weights
 from ukpjax._compare.routes import Route
 from ukpjax._linalg.batching import rows_at
-from ukpjax._linalg.programs import compiled, constant, small_work
+from ukpjax._linalg.programs import Effort, compiled, compiling, constant
 from ukpjax._linalg.threads import one_thread
 from ukpjax.solvers.deflated import PROBES
 from ukpjax.solvers.features import landmark_rows
@@ -30,7 +31,7 @@ def first_ranks(whole: Comparison, tol: float) -> np.ndarray:
     route, rows, mask, *_ = constant(whole)
     kept = np.arange(len(rows[0])) if mask is None else np.flatnonzero(jax.device_get(mask))
     some = kept[landmark_rows(len(kept), _PILOT_ROWS)]
-    with small_work(True):
+    with compiling(Effort.PLAIN):
         pilots = jax.device_get([_pilot(route, rows_at(x, some), whole.dtype) for x in rows])
     with one_thread():
         values = np.linalg.eigvalsh(np.nan_to_num(pilots, posinf=0, neginf=0)).clip(0)[:, None]
@@ -73,6 +74,6 @@ def _rounded(ranks: np.ndarray) -> np.ndarray:
     return _RANKS[np.minimum(np.searchsorted(_RANKS, ranks), len(_RANKS) - 1)]
 
 
-@compiled
+@partial(compiled, hurried=True)
 def _pilot(route: Route, sample: Array, dtype: Any) -> Float[Array, "p p"]:
     return route.gram(sample, row_weights(None, len(sample), dtype)).matrix()
