@@ -14,6 +14,7 @@ from ukpjax._compare.representations import filled, normalized
 from ukpjax._compare.resolution import Health, Shape, gram_shape, huge_rows
 from ukpjax._door import AnyArray
 from ukpjax._linalg.batching import batch_map, batch_size
+from ukpjax._linalg.products import unfused
 from ukpjax._linalg.programs import constant
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._gram import Gram
@@ -41,7 +42,7 @@ class Route(eqx.Module):
         if self.normalize:
             x = clipped(x, weights)[0] if self.normalize == "robust" else normalized(x, weights)
         x = x / median_distance(x, weights) if self.normalize == "median" else x
-        return Gram(self.kernel, x, jnp.sqrt(weights))
+        return Gram(self.kernel, unfused(x), jnp.sqrt(weights))
 
     def prepare(self, rows: Float[AnyArray, "n d"], weights: Float[Array, " n"]) -> Prepared:
         """What the solver reads of the Gram matrix, and that matrix's shape."""

@@ -30,6 +30,11 @@ def diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
     return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))
 
 
+def unfused(x: Array) -> Array:
+    """`x`, found once. XLA on a CPU fuses through a barrier, but will not repeat a division."""
+    return x / lax.optimization_barrier(jnp.ones_like(x))
+
+
 def add_diagonal(matrix: Float[Array, "n n"], values: ArrayLike) -> Float[Array, "n n"]:
     """`matrix + diag(values)`, in a form that fuses with its neighbours."""
     index = jnp.arange(len(matrix))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from ukpjax._linalg.batching import batch_size
 from ukpjax._linalg.devices import by_platform
-from ukpjax._linalg.products import diagonal, matmul
+from ukpjax._linalg.products import diagonal, matmul, unfused
 
 _NARROW = 4  # Up to this width, subtracting is as fast as a product, and does not cancel.
 _SUBTRACTED = 32  # Up to this width, float32 subtracts even though that is slower.
@@ -137,9 +137,9 @@ def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
         )[0]
     dots = matmul(x, other.T)
     if y is None:  # Norms read off the same product make the diagonal exactly zero.
-        norms = diagonal(dots)[:, None] + diagonal(dots)[None, :]
+        norms = diagonal(dots)[:, None] + unfused(diagonal(dots))[None, :]
     else:
-        norms = (x * x).sum(1)[:, None] + (y * y).sum(1)[None, :]
+        norms = unfused((x * x).sum(1))[:, None] + unfused((y * y).sum(1))[None, :]
     out = norms - 2 * dots
     # What is left of equal rows is rounding, which a square root would magnify.
     return jnp.where(out < 4 * jnp.finfo(out.dtype).eps * norms, 0, out)
