@@ -6,7 +6,7 @@ LAPACK only blocks too small to wake its threads. That multiplies by inverse fac
 would solve, which loses digits as `A` grows, so a large `A` still goes to LAPACK.
 """
 
-from functools import reduce
+from functools import partial, reduce
 from itertools import pairwise
 from typing import Any
 
@@ -25,6 +25,7 @@ from ukpjax._linalg.programs import is_plain
 _TILED_SIZES = range(200, 3000)
 _TILED_IN_A_STEP = range(64, 3000)  # In a caller's program, the spinning slows its products too.
 _LARGEST_TILED = 8.0  # Up to this diagonal of A, the digits lost are within A's own rounding.
+_HALVED_STEPS = 6  # From this many, skipping zeros repays a second loop.
 _UNTHREADED_BYTES = 508  # OpenBLAS factors a matrix with rows this short on the calling thread.
 
 
@@ -74,22 +75,24 @@ def _by_tiles(s: Square, lam: Array) -> Square:
     return jnp.block([[out[i, j] if j <= i else out[j, i].T for j in tiles] for i in tiles])
 
 
-@jax.jit
-def _inverse_factor(a: Square) -> Square:
+@partial(jax.jit, static_argnums=1)
+def _inverse_factor(a: Square, halve: bool = True) -> Square:
     """`L⁻ᵀ` for `a = L Lᵀ ⪰ I`, grown by a narrow band of columns at a time."""
     n = len(a)
     steps = -(-n // ((_UNTHREADED_BYTES // a.dtype.itemsize + 1) // 2))
-    width = -(-n // steps)
-    size = steps * width
+    halve = steps == 2 or (halve and steps >= _HALVED_STEPS)
+    width = -(-n // (2 if halve else steps))
+    size = (2 if halve else steps) * width
     a = add_diagonal(jnp.pad(a, (0, size - n)), jnp.arange(size) >= n)
+    inner = partial(_inverse_factor, halve=False) if halve and steps > 2 else _small_inverse_factor
 
     def columns(upper: Array, rows: Array, own: Square) -> tuple[Array, Square]:
         known = matmul(rows, upper)
-        corner = _small_inverse_factor(own - matmul(known, known.T))
+        corner = inner(own - matmul(known, known.T))
         return -matmul(matmul(upper, known.T), corner), corner
 
-    if steps == 2:  # Written out, its products skip the zeros that the loop multiplies.
-        first = _small_inverse_factor(a[:width, :width])
+    if halve:  # Written out, its products skip the zeros that the loop multiplies.
+        first = inner(a[:width, :width])
         above, corner = columns(first, a[width:, :width], a[width:, width:])
         return jnp.block([[first, above], [jnp.zeros_like(first), corner]])[:n, :n]
 
