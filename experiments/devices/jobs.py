@@ -251,7 +251,9 @@ def forecast(rows: int) -> Job:
     past, future = np.split(np.array(series[100:]), [-steps])
 
     def ours() -> Any:
-        return ukpjax.fit_forecaster(past, key=jax.random.key(0)).forecast(past, steps=steps)
+        return ukpjax.fit_forecaster(past, key=jax.random.key(0), delay=2).forecast(
+            past, steps=steps
+        )
 
     def process() -> Any:
         rule = oracles.gaussian_process(np.stack([past[:-2], past[1:-1]], axis=1), past[2:])

@@ -25,6 +25,55 @@ def test_a_table_newest_first_with_gaps_is_forecast_by_date(ukp):
     assert Path("sales.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.parametrize(
+    ("times", "following"),
+    [
+        ({"month": MONTHS.strftime("%d/%m/%Y")}, "2018-01-01"),
+        ({"when": MONTHS.strftime("%Y%m%d")}, "2018-01-01"),
+        ({"YEAR": MONTHS.year, "Month": MONTHS.month}, "2018-01-01"),
+        ({"Year": MONTHS.year, "Month": MONTHS.strftime("%b")}, "2018-01-01"),
+        ({"Date": (MONTHS - pd.Timestamp("1899-12-30")).days}, "2018-01-01"),
+        ({"": MONTHS.strftime("%B %Y")}, "2018-01-01"),
+        ({"x": CLOCK / 10}, "3.6"),
+        ({"année": 1900 + CLOCK}, "1936"),
+        ({"time": np.round(2015 + CLOCK / 12, 3)}, "2018.000"),
+    ],
+)
+def test_times_are_read_however_a_file_gives_them(ukp, times, following):
+    table = pd.DataFrame(times | {"sales": TABLE["sales"]})[:36][::-1]
+    table.to_csv("sales.csv", index=False, sep=";", decimal=",")
+    header, row = ukp("forecast sales.csv --decimal ,").out.splitlines()
+    assert header.endswith(",mean,std") and row.startswith(following)
+    assert float(row.split(",")[1]) == pytest.approx(SALES[36], abs=2)
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M%z"])
+def test_local_hours_may_cross_a_change_of_the_clocks(ukp, form):
+    hours = pd.date_range("2024-10-21", periods=192, freq="h", tz="Europe/Paris")
+    load = 20 * (hours.hour > 8) + np.resize(NOISE, 192) / 4
+    pd.DataFrame({"at": hours.strftime(form), "load": load})[:168].to_csv("load.csv", index=False)
+    result = pd.read_csv(io.StringIO(ukp("forecast load.csv --steps 24").out))
+    assert list(pd.DatetimeIndex(result["at"]).hour) == list(hours[168:].hour)
+    np.testing.assert_allclose(result["mean"], load[168:], atol=1.5)
+
+
+def test_irregular_times_go_on_by_their_usual_gap_or_by_the_last_rows(ukp):
+    times = np.cumsum(np.random.default_rng(0).uniform(0.3, 1.7, 84))
+    level = 10 * np.sin(times * np.pi / 6)
+    table = pd.DataFrame({"t": times, "level": np.where(CLOCK < 81, level + NOISE[0], np.nan)})
+    for rows in table, table[:81]:
+        rows.to_csv("level.csv", index=False)
+        result = pd.read_csv(io.StringIO(ukp("forecast level.csv --steps 3").out))
+        np.testing.assert_allclose(result["mean"], 10 * np.sin(result["t"] * np.pi / 6), atol=2)
+        assert np.allclose(result["t"], times[81:]) == (rows is table)
+
+
+def test_a_slip_is_named_unless_it_is_kept(ukp):
+    TABLE.assign(sales=TABLE["sales"].mask(CLOCK == 35, 700))[:36].to_csv("sales.csv", index=False)
+    assert "2017-12-01" in (notes := ukp("forecast sales.csv").err) and "--no-robust" in notes
+    assert "leap" not in ukp("forecast sales.csv --no-robust").err
+
+
 def test_inputs_come_from_the_rows_after_the_last_measurement(ukp):
     table = TABLE.assign(price=NOISE[1], sales=(TABLE["sales"] - 5 * NOISE[1]).where(CLOCK < 80))
     table.to_csv("sales.csv", index=False)
@@ -61,9 +110,10 @@ def test_years_or_else_steps_label_the_rows(ukp):
         (TABLE.assign(paid=MONTHS), "", "Name one with --time"),
         (TABLE, "--target shop", "must be numbers"),
         (TABLE, "--target sales --inputs sales", "cannot be a target and known"),
-        (TABLE.assign(t=CLOCK**0.5), "--time t", "evenly spaced"),
+        (TABLE.assign(month=[f"Nr. {i}" for i in CLOCK]), "", "seems to hold times"),
+        (TABLE.assign(month=MONTHS.month), "", "seems to hold times"),
         (TABLE.assign(t=CLOCK), "--time t --inputs t", "--time and an input"),
-        (TABLE.assign(month=MONTHS.strftime("%d/%m/%Y")), "", "--date-order"),
+        (TABLE.assign(month=MONTHS.strftime("%d/%m/%Y"))[:12], "", "--date-order"),
         (TABLE.assign(sales=TABLE["sales"].where(CLOCK % 2 == 0)), "", "too few successive"),
         (TABLE[:5], "", "too few"),
         (TABLE, "--figure sales.doc", "end its name in .png"),

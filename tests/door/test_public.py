@@ -151,7 +151,7 @@ def test_bad_cells_are_named_in_comparing_and_forecasting(bad):
         lambda: ukpjax.distance(x, NEW),
         lambda: ukpjax.pairwise([NEW, x]),
         lambda: measures.cka(NEW, x),
-        lambda: ukpjax.fit_forecaster(x, key=KEY),
+        lambda: ukpjax.fit_forecaster(x, key=KEY, delay=2),
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             call()
@@ -181,7 +181,7 @@ TIME = np.arange(103)
 WAVE = np.c_[np.exp(-TIME / 80) * np.sin(TIME / 3), np.exp(-TIME / 80) * np.cos(TIME / 3)]
 DAYS = pd.date_range("2024-01-01", periods=103, tz="Europe/Paris")
 SERIES = pd.DataFrame(WAVE, DAYS, ["u", "v"])[:100]
-LINEAR = {"key": KEY, "kernel": kernels.Linear(), "steps": 20}
+LINEAR = {"key": KEY, "delay": 2, "kernel": kernels.Linear(), "steps": 20}
 
 
 def test_a_series_newest_first_is_forecast_forwards():
@@ -201,5 +201,6 @@ def test_zoned_dates_as_times():
     )
     with pytest.raises(TypeError, match="fitted on dates"):
         forecaster.forecast(SERIES, steps=3, times=TIME)
-    with pytest.warns(UserWarning, match="days apart"):
-        ukpjax.fit_forecaster(SERIES.drop(DAYS[50]), **LINEAR)
+    skipping = ukpjax.fit_forecaster(SERIES.drop(DAYS[50]), **LINEAR)
+    assert skipping.timed
+    np.testing.assert_allclose(skipping.forecast(SERIES, steps=3), WAVE[100:], atol=0.05)

@@ -1,4 +1,4 @@
-"""A series is read in the order of its dates, and unequal steps are never taken in silence."""
+"""A series is read in the order of its times: on their calendar, or with them as `times`."""
 
 import numpy as np
 import pandas as pd
@@ -6,14 +6,24 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from ukpjax._door import described_series
-from ukpjax._door.dates import calendar_periods, following
+from ukpjax._door import Reading, described_series
+
+
+def read(series, name="series", times=None, inputs=None, **how):
+    return described_series(series, name, Reading(**how), times=times, inputs=inputs)
+
+
+def continued(series, steps, fitted=None, **how):
+    """As a forecaster reads the series that it was fitted on."""
+    schema = read(series if fitted is None else fitted, gappy=True).schema
+    return read(series, "history", schema=schema, steps=steps, gappy=True, **how)
+
 
 X = np.arange(24.0).reshape(12, 2)
 DAYS = pd.date_range("2024-03-25", periods=12)  # Clocks change in Paris on the 31st.
 SHUFFLE = np.random.default_rng(0).permutation(12)
 REGULAR = {
-    "1 day(s)": [
+    1: [
         DAYS,
         DAYS.tz_localize("Europe/Paris"),
         DAYS.to_period(),
@@ -21,14 +31,14 @@ REGULAR = {
         DAYS.strftime("%Y-%m-%d"),
         DAYS - DAYS[0],
     ],
-    "1 month(s)": [
+    30.4375: [
         pd.date_range("2024-01", periods=12, freq="MS"),
         pd.date_range("2024-01", periods=12, freq="ME", tz="UTC"),
         pd.period_range("2024-01", periods=12, freq="M"),
     ],
-    "12 month(s)": [pd.period_range("2001", periods=12, freq="Y")],
-    "1 weekday(s)": [pd.bdate_range("2024-01-01", periods=12)],
-    "0.0416667 day(s)": [pd.date_range("2024-10-27", periods=12, freq="h", tz="Europe/Paris")],
+    365.25: [pd.period_range("2001", periods=12, freq="Y")],
+    1.4: [pd.bdate_range("2024-01-01", periods=12)],
+    1 / 24: [pd.date_range("2024-10-20", periods=12, freq="h", tz="Europe/Paris")],
 }
 
 
@@ -40,35 +50,84 @@ def dated(index=DAYS):
 @pytest.mark.parametrize("order", [slice(None), slice(None, None, -1), SHUFFLE])
 def test_rows_are_sorted_by_a_regular_index(step, order):
     for index in REGULAR[step]:
-        series = described_series(dated(index).iloc[order], "series")
+        series = read(dated(index).iloc[order])
         np.testing.assert_array_equal(series.stack[0], X)
-        assert (series.schema.clock, series.schema.names, series.gaps) == (step, ("u", "v"), None)
+        assert float(series.schema.clock.split()[0]) == pytest.approx(step, rel=1e-3)
+        assert (series.schema.names, series.gaps) == (("u", "v"), None)
         history = dated(index).iloc[order, ::-1].assign(note="text")
-        latest = described_series(history, "history", schema=series.schema, last=2)
+        latest = read(history, "history", schema=series.schema, last=2, steps=1)
         np.testing.assert_array_equal(latest.stack[0], X[-2:])
 
 
 @pytest.mark.parametrize("library", [pd.DataFrame, pl.from_pandas, pa.table])
 def test_the_only_column_of_dates_is_the_index(library):
     table = library(dated().rename_axis("day").reset_index().iloc[::-1].reset_index(drop=True))
-    np.testing.assert_array_equal(described_series(table, "series").stack[0], X)
+    np.testing.assert_array_equal(read(table).stack[0], X)
 
 
-def test_repeated_dates_that_are_in_order_keep_it():
-    with pytest.warns(UserWarning, match="twice, in rows 0 and 1, which are taken as successive"):
-        series = described_series(dated(DAYS[np.arange(12) // 2]), "series")
-    np.testing.assert_array_equal(series.stack, [X])
+MONTHS = pd.date_range("2018-01", periods=30, freq="MS")
+VALUES = np.sin(np.arange(30.0))
+FORMS_OF_TEXT = ["%d/%m/%Y", "%m/%d/%Y", "%b %Y", "%B %Y", "%Y%m%d", "%Y%m", "%m/%Y", "%b-%y"]
+FORMS_OF_TEXT += ["%YM%m", "%Y %b", "%a, %d %b %Y", "%d.%m.%Y", "%Y-%b-%d", "%B %dst, %Y"]
+LABELS = [MONTHS.strftime(form) for form in FORMS_OF_TEXT] + [
+    MONTHS.strftime("%b %Y").str.upper(),
+    MONTHS.strftime("%Y%m%d").astype(int),
+    MONTHS.strftime("%Y.%m").astype(float),
+    pd.Index((MONTHS - pd.Timestamp("1899-12-30")).days, name="Date"),
+    pd.Index((MONTHS - pd.Timestamp("1970")) // pd.Timedelta("1s"), name="timestamp"),
+    pd.MultiIndex.from_arrays([MONTHS.year, MONTHS.month], names=["Year", "Month"]),
+    pd.MultiIndex.from_arrays([MONTHS.month_name(), MONTHS.year], names=["month", "year"]),
+]
+NUMBERS = {
+    "Year": (np.arange(1990, 2022), 0),
+    "t": (np.arange(32) / 10, 1e-12),
+    "time (s)": (5 * np.arange(32), 1e-12),
+    "decimal date": (np.round(2018 + (np.arange(32) + 0.5) / 12, 2), 0.01),
+}
+
+
+@pytest.mark.parametrize("labels", LABELS)
+def test_dates_are_read_however_they_are_written(labels):
+    series = pd.Series(VALUES, labels, name="sales")[::-1]
+    names = [name or "date" for name in labels.names]
+    for form in series, series.rename_axis(names).reset_index():
+        found = continued(form, 2)
+        np.testing.assert_array_equal(found.stack, VALUES[None, :, None])
+        assert list(found.later.labels()) == list(pd.to_datetime(["2020-07", "2020-08"]))
+
+
+@pytest.mark.parametrize("heading", NUMBERS)
+def test_numbers_under_a_heading_of_time_are_times(heading):
+    times, rounding = NUMBERS[heading]
+    frame = pd.DataFrame({"level": VALUES, heading: times[:30]}).drop(7)[::-1]
+    for form in frame, frame.set_index(heading):
+        found = continued(form, 2)
+        np.testing.assert_array_equal(
+            found.stack[0, :, 0], np.where(np.arange(30) == 7, np.nan, VALUES)
+        )
+        np.testing.assert_allclose(found.later.labels(), times[30:], atol=rounding)
+
+
+def test_columns_that_tell_the_time_are_no_variables_and_others_are():
+    hours = pd.date_range("2024-01-01", periods=30, freq="6h")
+    frame = pd.DataFrame({"Date": hours.strftime("%d.%m.%Y"), "Time": hours.strftime("%I:%M %p")})
+    frame = frame.assign(day=hours.day, T=np.arange(30.0) ** 2, t=VALUES)[::-1]
+    series = read(frame)
+    assert (series.schema.names, series.cycles[:2]) == (("T", "t"), (4, 28))
+    np.testing.assert_array_equal(series.stack[0, :, 1], VALUES)
+    years = read(pd.Series(VALUES, range(2024, 1994, -1)))
+    np.testing.assert_array_equal(years.stack[0, :, 0], VALUES[::-1])
 
 
 def test_other_indexes_leave_the_order_alone():
     for index in (range(12, 0, -1), list("lkjihgfedcba"), pd.MultiIndex.from_arrays(-X.T)):
-        np.testing.assert_array_equal(described_series(dated(index), "series").stack[0], X)
+        np.testing.assert_array_equal(read(dated(index)).stack[0], X)
 
 
 def test_each_frame_of_a_list_is_a_run():
-    series = described_series([dated(), dated().iloc[::-1, ::-1]], "series")
+    series = read([dated(), dated().iloc[::-1, ::-1]])
     np.testing.assert_array_equal(series.stack, [X, X])
-    series = described_series([dated()[::-1], dated()], "series", times=[DAYS[::-1], DAYS])
+    series = read([dated()[::-1], dated()], times=[DAYS[::-1], DAYS])
     np.testing.assert_array_equal(series.gaps, np.ones((2, 11)))
 
 
@@ -76,6 +135,11 @@ def test_each_frame_of_a_list_is_a_run():
     ("series", "message"),
     [
         (dated(DAYS[[0, 1, 2, 1, *range(4, 12)]]), "2024-03-26 00:00:00 twice, in rows 1 and 3"),
+        (dated(DAYS[np.arange(12) // 2]), "twice, in rows 0 and 1"),
+        (dated(MONTHS[:12].strftime("%d/%m/%Y")), "the day or the month first"),
+        (dated([*MONTHS[:11].strftime("%b %Y"), "Total"]), "'Total' in row 11, which is no date"),
+        (dated([f"Jan-{year}" for year in range(63, 75)]), "do not give the century"),
+        (dated([f"{m} {2024 - i // 2}" for i, m in enumerate(["Dez", "Mai"] * 6)]), "back in time"),
         (dated(DAYS.where(np.arange(12) != 5)), "no date in row 5"),
         (dated().replace(3, np.nan)[::-1], r"row 10 \(index 2024-03-26 00:00:00\), column 'v'"),
         (np.ma.masked_equal(X, 7), "masked entries.*row 3, column 1"),
@@ -85,18 +149,17 @@ def test_each_frame_of_a_list_is_a_run():
 )
 def test_refusals(series, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        described_series(series, "series")
+        read(series)
 
 
-def test_unequal_steps_warn_where_they_are_read():
-    gappy, schema = dated().drop(DAYS[[3, 4]]), described_series(dated(), "series").schema
-    with pytest.warns(UserWarning, match="1 to 3 days apart.*follows 2024-03-27.*`times`"):
-        described_series(gappy, "series")
-    described_series(gappy, "history", schema=schema, last=7)
-    with pytest.warns(UserWarning, match="1 to 3 days apart"):
-        described_series(gappy, "history", schema=schema, last=8)
-    with pytest.warns(UserWarning, match=r"2 day\(s\) apart, but those of the training series"):
-        described_series(dated()[::2], "history", schema=schema, last=2)
+def test_a_history_must_have_the_training_series_step_where_it_is_read():
+    gappy, how = dated().drop(DAYS[[3, 4]]), {"schema": read(dated()).schema, "steps": 1}
+    np.testing.assert_array_equal(read(gappy).gaps, [[1, 1, 3, 1, 1, 1, 1, 1, 1]])
+    read(gappy, "history", last=7, fewest=7, **how)
+    with pytest.raises(ValueError, match="skips a date in its last 8 steps"):
+        read(gappy, "history", last=8, fewest=8, **how)
+    with pytest.raises(ValueError, match=r"28 to 31 apart.*only equal steps of 1"):
+        read(dated(MONTHS[:12] + pd.DateOffset(years=1)), "history", gappy=True, **how)
 
 
 UNEVEN = pd.DatetimeIndex(DAYS[0] + pd.to_timedelta(np.arange(12) ** 2 * 6, "h"), tz="UTC")
@@ -116,32 +179,32 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_dates_as_times_are_days_in_any_form(form):
-    series = described_series(X, "series", times=FORMS[form](UNEVEN))
+    series = read(X, times=FORMS[form](UNEVEN))
     np.testing.assert_allclose(series.gaps, [np.arange(1, 23, 2) / 4])
     with pytest.raises(TypeError, match="holds numbers, but the forecaster was fitted on dates"):
-        described_series(X, "history", times=np.arange(12), schema=series.schema)
+        read(X, "history", times=np.arange(13), schema=series.schema, steps=1)
 
 
 def test_a_day_is_a_day_when_the_clocks_change():
-    series = described_series(X, "series", times=DAYS.tz_localize("Europe/Paris"))
+    series = read(X, times=DAYS.tz_localize("Europe/Paris"))
     np.testing.assert_array_equal(series.gaps, np.ones((1, 11)))
-    stack = described_series(np.stack([X, X]), "series", times=[DAYS, UNEVEN])
+    stack = read(np.stack([X, X]), times=[DAYS, UNEVEN])
     np.testing.assert_allclose(stack.gaps, [np.ones(11), np.arange(1, 23, 2) / 4])
 
 
 def test_times_move_with_their_rows():
     table, gaps = dated(UNEVEN).iloc[SHUFFLE], np.arange(1, 23, 2) / 4
     for times in (table.index, UNEVEN, SHUFFLE**2 / 4):
-        series = described_series(table, "series", times=times)
+        series = read(table, times=times)
         np.testing.assert_array_equal(series.stack[0], X)
         np.testing.assert_allclose(series.gaps[0], gaps)
     past = dated(UNEVEN)[:9][::-1]
-    latest = described_series(past, "history", times=past.index.append(UNEVEN[9:]), last=2, steps=3)
-    np.testing.assert_array_equal(latest.stack[0], X[7:9])
-    np.testing.assert_allclose(latest.gaps[0], gaps[7:])
-    with pytest.warns(UserWarning, match="not in the order of `times`"):
-        series = described_series(table, "series", times=np.arange(12))
-    np.testing.assert_array_equal(series.stack[0], X[SHUFFLE])
+    for times in past.index.append(UNEVEN[9:]), UNEVEN[9:]:
+        latest = continued(past, 3, times=times, last=2)
+        np.testing.assert_array_equal(latest.stack[0], X[7:9])
+        np.testing.assert_allclose(latest.gaps[0], gaps[7:])
+    with pytest.raises(ValueError, match="not in the order of `times`"):
+        read(table, times=np.arange(12))
 
 
 CALENDARS = [index for indexes in REGULAR.values() for index in indexes] + [
@@ -160,38 +223,125 @@ CALENDARS = [index for indexes in REGULAR.values() for index in indexes] + [
 def test_skipped_dates_become_rows_and_the_next_dates_follow(index, kept):
     frame, kept = dated(index).iloc[kept], np.arange(12)[kept]
     end = max(kept) + 1
-    series = described_series(frame, "series", gappy=True)
+    series = read(frame, gappy=True)
     expected = np.where(np.isin(np.arange(end), kept)[:, None], X[:end], np.nan)
     np.testing.assert_array_equal(series.stack[0], expected)
-    later = following(series.dates, series.schema.clock, 12 - end, frame.index)
+    later = continued(frame, 12 - end).later.labels()
     wanted = pd.Index(index)[end:]
     plain = wanted.inferred_type in ("date", "string")
     assert list(later) == list(pd.to_datetime(wanted) if plain else wanted)
 
 
-def test_the_calendar_suggests_periods_and_uneven_dates_have_no_next():
-    assert calendar_periods("3 month(s)") == (4,)
-    assert calendar_periods("0.0416667 day(s)")[:2] == (24, 168)
-    with pytest.warns(UserWarning, match="days apart"):
-        series = described_series(dated(UNEVEN), "series", gappy=True)
-    with pytest.raises(ValueError, match="no regular step"):
-        following(series.dates, None, 3, UNEVEN)
+HOURS = pd.date_range("2024-01-01", periods=1000, freq="h")
+EVERY_DAY = pd.date_range("2020", "2024")
+ODD_CALENDARS = {
+    "each 30th": EVERY_DAY[EVERY_DAY.day == np.minimum(30, EVERY_DAY.days_in_month)],
+    "the 1st and 15th": EVERY_DAY[EVERY_DAY.day.isin([1, 15])],
+    "the 15th and the last": EVERY_DAY[(EVERY_DAY.day == 15) | EVERY_DAY.is_month_end],
+    "last weekdays": pd.date_range("2020", "2024", freq="BME"),
+    "first weekdays of quarters": pd.date_range("2010", "2024", freq="BQS"),
+    "third Fridays": pd.date_range("2020", "2024", freq="WOM-3FRI"),
+    "Monday to Saturday": EVERY_DAY[EVERY_DAY.dayofweek < 6][:90],
+    "three days a week": EVERY_DAY[EVERY_DAY.dayofweek.isin([0, 2, 4])][:60],
+    "shop hours": HOURS[(HOURS.hour >= 9) & (HOURS.hour < 19)],
+    "short Saturdays": HOURS[
+        (HOURS.hour > 7) & (HOURS.hour < np.array([18] * 5 + [13, 0])[HOURS.dayofweek])
+    ],
+}
+
+
+@pytest.mark.parametrize("name", ODD_CALENDARS)
+def test_the_next_dates_are_those_of_the_calendar(name):
+    index = pd.DatetimeIndex(ODD_CALENDARS[name].to_numpy())
+    whole = pd.Series(np.arange(len(index) - 15.0), index[:-15])
+    for series in whole, whole.drop(index[[5, 16]]), whole[-2:]:
+        found = continued(series, 15, whole if len(series) == 2 else None)
+        assert list(found.later.labels()) == list(index[-15:])
+        assert found.stack.shape[1] == np.ptp(series) + 1
+
+
+def test_the_calendar_suggests_periods():
+    def cycles(index):
+        return read(pd.Series(0.0, index)).cycles
+
+    assert cycles(pd.date_range("2020", periods=9, freq="QS"))[3] == 4
+    assert cycles(ODD_CALENDARS["the 1st and 15th"])[2:] == (2, 24)
+    assert cycles(ODD_CALENDARS["short Saturdays"])[:2] == (10, 55)
+    assert cycles(HOURS)[:2] == (24, 168)
+
+
+def test_irregular_dates_are_the_times_and_only_a_frame_may_guess_the_next():
+    np.testing.assert_allclose(read(dated(UNEVEN), gappy=True).gaps, [np.arange(1, 23, 2) / 4])
+    with pytest.raises(ValueError, match="Pass them as `times`"):
+        continued(dated(UNEVEN), 1)
+    later = continued(dated(UNEVEN), 1, labelled=True).later.labels()
+    assert later[0] - UNEVEN[-1] == pd.Timedelta(hours=66)
+
+
+@pytest.mark.parametrize("start", ["2024-03-30", "2024-10-26"])
+@pytest.mark.parametrize("freq", ["h", "30min"])
+@pytest.mark.parametrize("rows", [20, 70])
+def test_rows_lie_where_the_local_clock_puts_them(start, freq, rows):
+    index = pd.date_range(start, periods=100, freq=freq, tz="Europe/Paris")
+    wall = index.tz_localize(None)
+    places = np.asarray((wall - wall[0]) // (index[1] - index[0]))
+    forms = [index, index.astype(str), wall] if rows == 70 else [index]
+    for labels in forms:
+        found = continued(pd.Series(places[:rows], labels[:rows]), 100 - rows)
+        values = found.stack[0, :, 0]
+        assert (np.isnan(values) | (values == np.arange(len(values)))).all()
+        np.testing.assert_array_equal(len(values) + found.picks[0], places[rows:])
+        assert list(found.later.labels()) == list((wall if labels is wall else index)[rows:])
+
+
+def test_runs_may_differ_in_length():
+    for runs in [X, X[4:]], [X[:, 0], X[4:, 0]], [dated()["u"], dated()["u"][4:]]:
+        stack = read(runs, times=[np.arange(12), np.arange(8) / 2]).stack
+        np.testing.assert_array_equal(stack[:, :, 0], [X[:, 0], [np.nan] * 4 + [*X[4:, 0]]])
+    mixed = read([dated(DAYS.tz_localize("UTC")), dated(UNEVEN)], gappy=True)
+    np.testing.assert_allclose(mixed.gaps, [np.ones(11), np.arange(1, 23, 2) / 4])
+
+
+SALES = 50 + np.arange(96) / 2 + 10 * np.sin(np.arange(96) * np.pi / 6)
+SALES += np.random.default_rng(0).normal(size=96)
+
+
+@pytest.mark.parametrize("row", [0, 40, 94, 95])
+@pytest.mark.parametrize("factor", [10, 0.1, -1, 0])
+def test_a_lone_slip_is_named_and_set_aside(row, factor):
+    bars = read(SALES, robust=True).bars
+    for known in None, bars:
+        with pytest.warns(UserWarning, match=f"in row {row}: a lone leap"):
+            found = read(SALES * np.where(np.arange(96) == row, factor, 1), robust=True, bars=known)
+        assert np.flatnonzero(np.isnan(found.stack)).tolist() == [row]
+
+
+def test_real_data_are_no_slips():
+    rng, clock = np.random.default_rng(1), np.arange(96)
+    december = SALES * np.where(clock % 12 == 11, 10, 1)
+    real = [december, SALES + 900 * (clock > 93), SALES + 900 * np.exp(-((clock - 50) ** 2) / 2)]
+    real += [1.0 * (clock == 95), 2.0**clock, *rng.lognormal(0, 1.5, (40, 96))]
+    for series in [*real, *rng.standard_t(3, (40, 96)), *rng.normal(size=(40, 9))]:
+        read(series, robust=True)
+    read(december[-10:], robust=True, bars=read(december, robust=True).bars)
+    offer = 1.0 * (clock == 50)
+    assert np.isfinite(read(SALES + 900 * offer, inputs=offer, robust=True).stack).all()
 
 
 INPUTS = pd.DataFrame({"heat": np.arange(12.0), "wind": 0.0}, DAYS)
 
 
 def test_inputs_go_by_date_or_move_with_their_rows():
-    schema = described_series(dated(), "series", inputs=INPUTS).input_schema
-    options = {"input_schema": schema, "steps": 2, "last": 3}
+    schema = read(dated(), inputs=INPUTS).input_schema
+    options = {"input_schema": schema, "steps": 2, "last": 3, "schema": read(dated()).schema}
     by_date = INPUTS.iloc[SHUFFLE, ::-1].assign(wind=lambda f: f["wind"].where(f["heat"] < 11))
     by_row = INPUTS.to_numpy()[[*range(8, -1, -1), 9, 10]]
     for inputs in by_date, by_row, pl.from_pandas(by_date.rename_axis("day").reset_index()):
-        series = described_series(dated()[:9][::-1], "history", inputs=inputs, **options)
+        series = read(dated()[:9][::-1], "history", inputs=inputs, **options)
         np.testing.assert_array_equal(series.inputs[0, :, 0], np.arange(6, 11))
-    gappy = described_series(dated().drop(DAYS[4]), "series", inputs=INPUTS, gappy=True)
+    gappy = read(dated().drop(DAYS[4]), inputs=INPUTS, gappy=True)
     np.testing.assert_array_equal(gappy.inputs[0], INPUTS)
-    runs = described_series([dated(), dated()[2:]], "series", inputs=INPUTS, gappy=True)
+    runs = read([dated(), dated()[2:]], inputs=INPUTS, gappy=True)
     np.testing.assert_array_equal(runs.inputs[1, 2:], INPUTS[2:])
     assert np.isnan(runs.stack[1, :2]).all()
 
@@ -200,8 +350,8 @@ def test_inputs_go_by_date_or_move_with_their_rows():
     ("inputs", "message"),
     [
         (np.zeros(9), r"Pass \(11, 1\): a row for each row of `history`, then each step"),
-        (INPUTS[:10], "lacks some of the 2 step"),
-        (INPUTS.drop(DAYS[9]), "lacks some of the 2 step"),
+        (INPUTS[:10], "lacks 2024-04-04"),
+        (INPUTS.drop(DAYS[9]), "lacks 2024-04-03"),
         (INPUTS[1:], "lacks 2024-03-25"),
         (INPUTS.iloc[[0, *range(12)]], "twice"),
         (INPUTS.tz_localize("UTC"), "time zone or neither"),
@@ -210,4 +360,4 @@ def test_inputs_go_by_date_or_move_with_their_rows():
 )
 def test_bad_inputs(inputs, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        described_series(dated()[:9], "history", inputs=inputs, steps=2)
+        continued(dated()[:9], 2, inputs=inputs)

@@ -7,7 +7,7 @@ import pytest
 from ukpjax import fit_forecaster, kernels
 
 KEY = jax.random.key(0)
-SMALL = {"key": KEY, "kernel": kernels.Gaussian(), "steps": 50}
+SMALL = {"key": KEY, "delay": 2, "kernel": kernels.Gaussian(), "steps": 50}
 
 
 def henon(length, start=0.1):
@@ -23,7 +23,7 @@ SERIES = henon(200)
 
 @pytest.fixture(scope="module")
 def forecaster():
-    return fit_forecaster(SERIES[:150], delay=2, **SMALL)
+    return fit_forecaster(SERIES[:150], **SMALL)
 
 
 def test_noise_free_dynamics_are_learned_beyond_float32(forecaster):
@@ -79,7 +79,7 @@ def test_a_forecast_is_differentiable_in_its_inputs():
 def test_irregular_steps():
     times = np.cumsum(np.random.default_rng(0).uniform(0.1, 0.6, 160))
     circle = np.stack([np.cos(times), np.sin(times)], axis=1)
-    model = fit_forecaster(circle[:150], delay=1, times=times[:150] + 1.7e9, **SMALL)
+    model = fit_forecaster(circle[:150], times=times[:150] + 1.7e9, **SMALL | {"delay": 1})
     ahead = model.forecast(circle[:150], steps=10, times=times)
     np.testing.assert_allclose(ahead, circle[150:], atol=1e-3)
     with pytest.raises(ValueError, match="fitted with `times`"):
@@ -121,7 +121,7 @@ def test_a_forecast_that_overflows_warns_and_holds_no_nan():
 def test_a_trend_carries_on_past_the_levels_it_has_seen():
     clock = np.arange(190)
     series = 0.1 * clock + np.sin(clock / 2)
-    model = fit_forecaster(series[:150], delay=5, **SMALL)
+    model = fit_forecaster(series[:150], **SMALL | {"delay": 5})
     assert model.levels == ()
     np.testing.assert_allclose(
         model.forecast(series[:150], steps=40)[:, 0], series[150:], atol=1e-2
@@ -142,7 +142,7 @@ def test_a_trend_carries_on_past_the_levels_it_has_seen():
 )
 def test_bad_series(series, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
-        fit_forecaster(series, key=KEY, **options)
+        fit_forecaster(series, key=KEY, **{"delay": 2} | options)
 
 
 @pytest.mark.parametrize(

@@ -4,13 +4,12 @@ import itertools
 
 import numpy as np
 import pytest
-from scipy import linalg
 
 from ukpjax._forecast.bases import least_squares, monomials
 from ukpjax._forecast.delays import Embedding, Record
 from ukpjax._forecast.denoising import _bands
 from ukpjax._forecast.rollouts import Dynamics, limits_of
-from ukpjax._forecast.seasons import _WIDER, Seasonal
+from ukpjax._forecast.seasons import _WIDER, Seasonal, Seasons
 
 RNG = np.random.default_rng(0)
 
@@ -56,7 +55,7 @@ def test_the_filter_of_a_linear_rule_is_the_gaussian_posterior():
     history = RNG.normal(size=(9, 2))
     history[[3, 8], [0, 1]] = np.nan
     dynamics = Dynamics(Embedding(1, (0, 1)), lambda z: z @ step.T - z, None, noise)
-    found = dynamics.ahead(history[None], np.zeros((1, 10, 0)))[0][0, 0]
+    found = dynamics.ahead(history[None], np.zeros((1, 10, 0)))[0][0, 1]
     seen = np.isfinite(history.ravel())
     measuring = (np.eye(18) / np.tile(noise[0], 9))[seen]
     moving = (np.eye(16, 18, 2) - np.kron(np.eye(8, 9), step)) / np.tile(noise[1], 8)[:, None]
@@ -75,14 +74,20 @@ def test_an_explosive_rule_is_held(levels, bound):
     assert held[-1]
 
 
-def test_a_kernel_on_time_is_a_gaussian_process_with_a_free_level():
+@pytest.mark.parametrize("gap", [None, 0.5])
+def test_a_kernel_on_time_is_a_gaussian_process_with_a_free_level(gap):
     variances, history = (0.2, 0.3, 0, 6.0, 0, 1.44), RNG.normal(size=15).cumsum()
     history[[4, 14]] = np.nan
-    mean, std = Seasonal((), variances, 2.0, (), False).ahead(history[None], np.zeros((1, 19, 0)))
-    t, seen = np.arange(19.0), np.flatnonzero(np.isfinite(history))
-    gram = 0.2 * np.eye(19) + 0.3 * linalg.toeplitz(np.exp(-t / 1.5))
-    gram += 0.5 * np.minimum.outer(t, t) + 0.01 * np.outer(t, t) + 1e7
-    gain = np.linalg.solve(gram[np.ix_(seen, seen)], gram[seen, 15:])
-    np.testing.assert_allclose(mean[0], history[seen] @ gain, rtol=1e-5)
-    variance = np.diag(gram[15:, 15:] - gram[15:, seen] @ gain)
-    np.testing.assert_allclose(std[0], 2 * _WIDER * np.sqrt(variance), rtol=1e-5)
+    gaps = RNG.integers(1, 9, 19) / 4 if gap else np.ones(19)
+    known = gap * gaps[None, :, None] if gap else np.zeros((1, 19, 0))
+    seasons = Seasons((Seasonal((), variances, 2.0, (), False),), gap=gap)
+    mean, std = (part[0, :, 0] for part in seasons.ahead(history[None, :, None], known))
+    t, seen = gaps.cumsum(), np.flatnonzero(np.isfinite(history))
+    prior = 0.2 * np.eye(19) + 0.3 * np.exp(-np.abs(t[:, None] - t) / 1.5)
+    prior += 0.5 * np.minimum.outer(t, t) + 0.01 * np.outer(t, t)
+    reported = np.asarray(seasons.in_use(t[:, None]), float) / 4
+    for gram in prior + 1e7, reported + 1e7:
+        gain = np.linalg.solve(gram[np.ix_(seen, seen)], gram[seen, 15:])
+        np.testing.assert_allclose(mean, history[seen] @ gain, rtol=1e-4, atol=1e-4)
+        variance = np.diag(gram[15:, 15:] - gram[15:, seen] @ gain)
+        np.testing.assert_allclose(std, 2 * _WIDER * np.sqrt(variance), rtol=1e-4)

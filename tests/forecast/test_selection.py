@@ -1,16 +1,22 @@
 """`delay="auto"`: noise, seasons, gaps, inputs, error bars and paths."""
 
 import pickle
+import tracemalloc
+from functools import partial
+from pathlib import Path
 
 import equinox as eqx
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from scipy.integrate import solve_ivp
+from threadpoolctl import ThreadpoolController
 
 import ukpjax
 from experiments.learn.autoregression import windows
 from experiments.learn.systems import trajectory
+from ukpjax._forecast.bases import monomials
 from ukpjax._forecast.delays import Record
 from ukpjax._forecast.stretches import Z90
 
@@ -18,7 +24,7 @@ KEY = jax.random.key(0)
 
 
 def auto(series, **options):
-    return ukpjax.fit_forecaster(series, key=KEY, delay="auto", **options)
+    return ukpjax.fit_forecaster(series, key=KEY, **options)
 
 
 def rmse(a, b):
@@ -69,7 +75,7 @@ def test_a_hidden_variable_is_made_up_for_by_a_delay():
 
 
 def test_noise_is_measured_and_filtered(filtered):
-    np.testing.assert_allclose(filtered._noise[0], 0.05, rtol=0.15)
+    np.testing.assert_allclose(filtered._rule.noise[0], 0.05, rtol=0.15)
     runs, truth = (windows(s[590:], filtered.delay + 40)[::12] for s in (MEASURED, LORENZ))
     mean, std = filtered.forecast(runs[:, :-40], steps=40, return_std=True)
     assert rmse(mean[:, 0], truth[:, -40]) < 0.025  # Half the noise on one measurement.
@@ -130,9 +136,101 @@ def test_seasonal_paths_have_the_forecasts_spread(seasonal):
     np.testing.assert_allclose(np.median(paths, axis=0), mean, rtol=0.005)
 
 
-def test_a_value_that_has_no_logarithm_is_named(seasonal):
-    with pytest.warns(UserWarning, match="0 or less"):
-        assert np.isfinite(seasonal.forecast(np.append(SALES[:60], [0, 100]))).all()
+def test_values_that_have_no_logarithm_are_refused(seasonal):
+    with pytest.raises(ValueError, match="0 or less"):
+        seasonal.forecast(np.append(SALES[:60], np.zeros(6)))
+
+
+def test_the_logarithm_is_judged_in_the_series_own_units():
+    for seed in range(3):
+        claims = np.append(np.random.default_rng(seed).exponential(90, 35), 0.01)[::-1]
+        std = auto(np.roll(claims, 9 * seed)).forecast(claims, steps=3, return_std=True)[1]
+        np.testing.assert_allclose(std, claims.std(), rtol=0.35)
+
+
+def test_the_kernel_is_the_one_in_use(seasonal):
+    assert "TrendAndPeriodic(periods=[12.0])" in str(seasonal.kernel)
+    assert seasonal.weights is None
+    (term,) = auto(HENON[:200]).kernel.terms
+    z = noise(3, 2)
+    assert isinstance(term, ukpjax.kernels.Polynomial)
+    np.testing.assert_allclose(
+        term(z), monomials(z, term.degree) @ monomials(z, term.degree).T, 1e-4
+    )
+
+
+@pytest.mark.parametrize("row", [116, 119])
+def test_a_lone_slip_is_named_and_leaves_the_forecast_alone(seasonal, row):
+    slipped = SOLD[:120].mask(CLOCK[:120] == row, 10 * SOLD)[::-1]
+    named = partial(pytest.warns, UserWarning, match=f"index {MONTHS[row]}.*a lone leap")
+    with named():
+        refitted = ukpjax.fit_forecaster(slipped, key=KEY)
+    for model in refitted, seasonal:
+        with named():
+            np.testing.assert_allclose(model.forecast(slipped, steps=12)[:, 0], SALES[120:], 0.04)
+    assert auto(slipped, robust=False).forecast(slipped, return_std=True)[1] > 50
+
+
+def test_a_day_of_the_month_has_its_effect():
+    days = pd.date_range("2021-01-01", periods=590)
+    level = 100 + 10 * (days.dayofweek > 4) + 60 * (days.day == 1)
+    paid = pd.Series(level + 2 * noise(590), days)[:548]
+    model = auto(paid)
+    assert "a season of 7 rows + day 1 of the month" in str(model)
+    mean, std = model.forecast(paid, steps=42, return_std=True)
+    np.testing.assert_allclose(mean[:, 0], level[548:], atol=2.5)
+    assert std.max() < 3.5
+    with pytest.raises(ValueError, match="depends on day 1 of the month"):
+        model.forecast(paid.to_numpy())
+
+
+@pytest.mark.parametrize("start", ["2024-03-26", "2024-10-18"])
+def test_a_daily_season_follows_the_local_clock_and_a_tide_does_not(start):
+    hours = pd.date_range(start, periods=260, freq="h", tz="Europe/Paris")
+    shop = 20 * ((hours.hour > 8) & (hours.hour < 18))
+    tide = 10 * np.sin(np.arange(260) * 2 * np.pi / 12.42)
+    for level in shop, tide:
+        past = pd.Series(level + noise(260) / 2, hours)[:200]
+        mean = auto(past).forecast(past, steps=60, as_frame=True)
+        assert mean.index.equals(hours[200:])
+        assert rmse(mean[0], level[200:]) < 0.6
+
+
+def test_irregular_dates_are_the_times_of_a_season():
+    days = np.cumsum(np.random.default_rng(0).integers(5, 40, 130))
+    dates, level = pd.Timestamp("2015") + pd.to_timedelta(days, "D"), np.sin(days / 58.13) * 10
+    past = pd.Series(level + noise(130), dates)[:110]
+    model = auto(past)
+    assert model.timed and "a season of 365.2" in str(model)
+    mean, std = model.forecast(past, steps=20, times=dates[110:], return_std=True)
+    assert rmse(mean[:, 0], level[110:]) < 0.7 < std.min() < std.max() < 2
+    paths = model.sample(past, key=KEY, count=2000, steps=20, times=dates)
+    np.testing.assert_allclose(paths.std(axis=0), std, rtol=0.1)
+
+
+def test_a_path_in_continuous_time_is_the_same_on_any_grid():
+    def field(_, state):
+        return state[1], (1 - state[0] ** 2) * state[1] - state[0]
+
+    times = np.cumsum(np.random.default_rng(0).uniform(0.02, 0.3, 300))
+    orbit = solve_ivp(field, (0, 70), [2, 0], "DOP853", dense_output=True, rtol=1e-11, atol=0.1**11)
+    past, found = orbit.sol(times).T, []
+    model = auto(past, times=times)
+    for count in 20, 100, 1000:
+        later = times[-1] + np.linspace(0, 10, count + 1)[1:]
+        options = {"steps": count, "times": np.append(times, later)}
+        mean, std = model.forecast(past, return_std=True, **options)
+        errors = np.abs(mean - orbit.sol(later).T)
+        assert errors.max() < 0.01 and np.mean(errors < Z90 * std) > 0.85
+        found.append(mean[count // 20 - 1 :: count // 20])
+    np.testing.assert_allclose(found[1:], [found[0]] * 2, atol=1e-8)
+    assert np.abs(model.sample(past, key=KEY, **options) - mean).max() < 0.1
+
+
+def test_runs_may_differ_in_length():
+    model = auto([HENON[:90], HENON[100:125], HENON[150:200]])
+    ahead = model.forecast([HENON[:200], HENON[205:210]], steps=10)
+    np.testing.assert_allclose(ahead, [HENON[200:210], HENON[210:220]], atol=1e-5)
 
 
 def test_random_walks_of_any_length_compile_nothing_and_are_covered(compilations):
@@ -200,6 +298,12 @@ def test_both_kinds_are_saved_and_pickled_whole(filtered, seasonal, tmp_path):
             )
 
 
+def test_a_stored_rule_and_its_seasons_give_what_they_gave():
+    path = Path(__file__).parents[1] / "storage/format3/averaging-forecaster.ukp"
+    found = ukpjax.load(path).forecast(SOLD, steps=3, return_std=True)
+    np.testing.assert_allclose(found, ukpjax.storage.read_metadata(path)["expected"], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("series", "options", "message"),
     [
@@ -224,6 +328,28 @@ def test_gaps_are_filled_within_a_run_and_never_from_another():
     assert np.flatnonzero(record.begun()).tolist() == [1, 2, 3, 7]
 
 
-def test_paths_too_long_for_memory_are_refused(seasonal):
-    with pytest.raises(ValueError, match="fewer `steps`"):
-        seasonal._seasonals[0].paths(SALES[None], None, np.empty((0, 1, 10**7)))
+def test_the_memory_of_paths_grows_no_faster_than_their_length(seasonal):
+    peaks = []
+    for steps in 300, 1500:
+        tracemalloc.start()
+        paths = seasonal.sample(SOLD, key=KEY, count=64, steps=steps)
+        peaks.append(tracemalloc.get_traced_memory()[1])
+        tracemalloc.stop()
+    assert peaks[1] < 5 * peaks[0]
+    mean, std = seasonal.forecast(SOLD, steps=1500, return_std=True)
+    spread = np.arcsinh(Z90 * std[-1] / mean[-1]) / Z90
+    assert np.log(paths[:, -1]).std() == pytest.approx(spread[0], rel=0.3)
+
+
+def test_the_hosts_solves_run_on_one_thread(monkeypatch):
+    counts, solve = set(), np.linalg.solve
+
+    def counted(*arrays):
+        counts.update(pool.num_threads for pool in pools.lib_controllers)
+        return solve(*arrays)
+
+    pools = ThreadpoolController().select(user_api="blas")
+    monkeypatch.setattr(np.linalg, "solve", counted)
+    with pools.limit(limits=2):
+        auto(SOLD[:30])
+    assert counts <= {1}

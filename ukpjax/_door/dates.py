@@ -1,141 +1,281 @@
-"""The dates of a series' rows, and the steps between them."""
+"""Which labels or columns of a table are its times, for the library and the command alike."""
 
 import re
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from ukpjax._door.columns import TIMES, Column, counted, from_array
-from ukpjax._door.tables import Table, as_table
+from ukpjax._door.calendars import Dates, calendar_of, fixed_zone
+from ukpjax._door.columns import TIMES, Column, from_array, from_series
+from ukpjax._door.spellings import MONTH, are_years, from_numbers, from_text, year_first
+from ukpjax._door.tables import Table
 
-_ISO_DATE = re.compile(r"\d{4}-\d\d(-\d\d([ T][\d:.]+)?)?")
-_ROUNDED = ("s", 1e-3), ("ms", 1e-6), ("us", 1e-9), ("ns", 0)  # For steps above so many days.
-_CYCLES = {"day(s)": (1, 7, 365.25), "weekday(s)": (5, 365.25 * 5 / 7), "month(s)": (12,)}
-
-
-def split_dates(table: Table, name: str) -> tuple[Table, Column | None]:
-    """The variables of a series, and its dates: its index, or else its only column of dates."""
-    if (dates := _index_dates(table.index)) is not None:
-        return table, dates
-    if table.matrix is None and table.names and table.width > 1:
-        dated = [i for i in range(table.width) if table.kind(i) == "date"]
-        if len(dated) == 1:
-            dates = table.column(dated[0], name)
-            others = table.selected([i for i in range(table.width) if i != dated[0]])
-            return others._replace(index=dates.values if dates.wall is None else dates.wall), dates
-    return table, None
+_PARTS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
+_ALIASES = {"years": "year", "yr": "year", "yyyy": "year", "jahr": "year", "qtr": "quarter"}
+_ALIASES |= {"mo": "month", "mon": "month", "mm": "month", "monat": "month", "hr": "hour"}
+HEADING = re.compile(
+    rf"((?-i:t)|times?|period|step|ds|datum|fecha|years|yr|jahr|monat|{'|'.join(_PARTS)}"
+    r"|(.*[\W_])?(dates?|datetime|timestamp)|(decimal|fiscal)[\W_]?year|y(ear|yyy)[\W_]?m.*)"
+    r"( ?[(\[].*|_[a-z]{1,3})?",
+    re.IGNORECASE,
+)
+_TIME_OF_DAY = re.compile(r"(?i)(\d+):(\d\d)(?::(\d\d[\d.]*))? ?([ap]m)?")
+_IN_LABEL = re.compile(r"(?<!\d)[12]\d{3}(?!\d)")
 
 
-def _index_dates(index: Any) -> Column | None:
-    if (table := as_table(index)) is None or index.dtype.kind in "biuf":
+def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Table, Dates | None]:
+    """The variables of a series, and its times: from its index, or else from columns that are not
+    among the `variables`."""
+    names = table.names if table.names and table.width > 1 else ()
+    columns = {
+        title: table.read(i)
+        for i, title in enumerate(names)
+        if title not in variables and (is_heading(title) or table.matrix is None) and table.kind(i)
+    }
+    dates, used = dates_among(columns, name, index=_index_dates(table.index, name))
+    if used and (kept := [i for i, title in enumerate(names) if title not in used]):
+        table = table.selected(kept)
+    return table._replace(index=dates.wall) if dates and dates.headings else table, dates
+
+
+def dates_among(
+    columns: dict[str, Column], name: str, order: str | None = None, index: Dates | None = None
+) -> tuple[Dates | None, list[str]]:
+    """The times, and every column that tells them. `order` is "dmy" or "mdy", if it is known."""
+    if (dates := index or _among(columns, name, order)) is None:
+        return None, []
+    return dates, [t for t, c in columns.items() if t in dates.headings or _repeats(t, c, dates)]
+
+
+def _index_dates(index: Any, name: str) -> Dates | None:
+    """Whole numbers are times only as years or dates, or by their heading: most just count rows."""
+    if index is None or not len(index):
         return None
     try:
-        column = table.read(0)
-        if column.kind == "text" and all(_ISO_DATE.fullmatch(label) for label in column.values):
-            return from_array(column.values.astype("M8[us]"))
+        levels = [index.get_level_values(i) for i in range(index.nlevels)]
+        columns = {str(level.name or ""): from_series(level.to_series()) for level in levels}
     except (TypeError, ValueError):  # Labels may be anything.
         return None
-    return column if column.kind in TIMES else None
+    if index.nlevels > 1:
+        return _among(columns, name, None)
+    ((heading, column),) = columns.items()
+    dates = as_dates(column, heading, name)
+    if dates and dates.kind == "numbers" and not HEADING.fullmatch(heading):
+        dates = dates if are_years(dates.values) or (dates.values % 1).any() else None
+    return dates and dates._replace(index=index, zone=getattr(index, "tz", None) or dates.zone)
 
 
-def elapsed(dates: Column) -> np.ndarray:
-    """Days since the first date. Dates at one time of day are whole days apart, summer or not."""
-    values = dates.values
-    if dates.wall is not None and not (np.diff(counted(dates.wall - dates.wall[:1])) % 1).any():
-        values = dates.wall
-    return counted(values - values[:1])
+def as_dates(column: Column, heading: str, name: str, order: str | None = None) -> Dates | None:
+    """One column as times; None if it is text that spells none."""
+    if column.kind in TIMES:
+        wall = column.values if column.wall is None else column.wall
+        dates = Dates(column.values, wall, column.zone)
+        offsets = column.zone and column.zone.startswith("UTC") and not column.missing.any()
+        return (
+            dates._replace(zone=fixed_zone(dates))
+            if offsets and np.ptp(wall - dates.values)
+            else dates
+        )
+    if column.kind == "number":
+        values = from_numbers(column.values.astype(np.float64), heading)
+        return Dates(values, values)
+    cells = ["" if cell is None else str(cell).strip() for cell in column.values]
+    sample = [*filter(None, cells)][:50]
+    if 2 * sum(bool(year_first(cell, "dmy")) for cell in sample) > len(sample):
+        return _spelled(cells, name, order)
+    if all(map(_TIME_OF_DAY.fullmatch, cells)) and _is_ordered(hours := _time_of_day(cells)):
+        return Dates(hours, hours)
+    if all(re.fullmatch(r"\d+(\.\d+)?", cell) for cell in cells):
+        return as_dates(Column(np.array(cells, float)), heading, name)
+    if all(found := [_IN_LABEL.search(cell) for cell in cells]) and len({*cells}) == len(cells):
+        years = np.array([float(year[0]) for year in found if year])  # As in FY2022 or 2022/23.
+        if len({*years}) == len(years):
+            return Dates(years, years) if are_years(years) else None
+        if years[0] > years[-1]:
+            raise ValueError(
+                f"`{name}` seems to run back in time from {cells[0]!r}, which cannot be read as a "
+                "date. Write its dates as 2024-03-31."
+            )
+    return None
 
 
-def regular_steps(dates: Column) -> list[str]:
-    """Each way to name the one step between two or more sorted dates, the exact ones first."""
-    ways = sorted(_gaps(dates), key=lambda way: np.ptp(way[1]) > 1e-9 * way[1].min())
-    return [f"{gaps.mean():.6g} {unit}" for unit, gaps in ways if np.ptp(gaps) <= 0.01 * gaps.min()]
+def in_order(dates: Dates, name: str) -> np.ndarray:
+    """The rows, oldest first. Of an hour that local clocks showed twice, one pass is kept."""
+    if len(missing := np.flatnonzero(dates.values != dates.values)):
+        raise ValueError(f"`{name}` has no date in row {missing[0]}. Drop that row, or date it.")
+    order = np.argsort(dates.values, kind="stable")
+    values = dates.values[order]
+    repeats = np.flatnonzero(values[1:] == values[:-1])
+    if len(repeats) and (dates.zone or not _went_back(values, values[repeats])):
+        row, other = order[repeats[0] : repeats[0] + 2]
+        raise ValueError(
+            f"`{name}` has the date {dates.labels()[row]} twice, in rows {row} and {other}. Merge "
+            "rows of one date, or pass separate runs as a list."
+        )
+    return np.delete(order, repeats)
 
 
-def frequency_of(index: Any) -> Any:
-    """The step that a pandas index declares. That of periods says nothing of their spacing."""
-    return None if hasattr(index, "to_timestamp") else getattr(index, "freq", None)
+def _went_back(values: np.ndarray, twice: np.ndarray) -> bool:
+    """Whether the times that repeat lie within one hour of one night in each year."""
+    if values.dtype.kind != "M" or np.median(np.diff(values)) > np.timedelta64(1, "h"):
+        return False
+    hours = np.unique(twice.astype("M8[h]")).astype(np.int64)
+    at_night = ((hours + 1) % 24 < 5).all() and (np.diff(hours) > 300 * 24).all()
+    return bool(at_night and len(np.unique(twice)) == len(twice) < len(values) / 4)
 
 
-def on_grid(dates: Column, step: str | None) -> tuple[str, np.ndarray] | None:
-    """A step of which every gap is a whole number, and each date's place in such steps.
+def _spelled(cells: list[str], name: str, order: str | None) -> Dates:
+    """With the day or the month first: whichever gives dates, and then dates on a calendar."""
+    differ = any(year_first(cell, "dmy") != year_first(cell, "mdy") for cell in cells)
+    dotted = any(re.match(r"\d\d?\.\d\d?\.", cell) for cell in cells[:5])
+    orders = [order or "dmy"] if order or dotted or not differ else ["dmy", "mdy"]
+    walls = {order: from_text(cells, order, local=True) for order in orders}
 
-    It is `step` if that is given. Otherwise it is the least gap, in the unit that leaves the fewest
-    places empty, and those must be fewer than the dates.
-    """
-    grids = []
-    for unit, gaps in _gaps(dates):
-        if step is not None and not step.endswith(f" {unit}"):
-            continue
-        size = float(step.split()[0]) if step else np.median(gaps[gaps <= 1.01 * gaps.min()])
-        counts = np.rint(gaps / size)
-        whole = counts.min() > 0 and np.allclose(gaps / size, counts, rtol=1e-5, atol=0.01)
-        if whole and (step or counts.sum() < 2 * len(counts)):
-            grids.append((f"{size:.6g} {unit}", np.append(0, np.cumsum(counts)).astype(int)))
-    return min(grids, key=lambda grid: grid[1][-1], default=None)
+    def doubt(order: str) -> tuple[Any, ...]:
+        wall = np.sort(walls[order])
+        if unread := np.isnat(wall).sum():
+            return unread, order
+        calendar = calendar_of(Dates(wall, wall))
+        firsts = (wall == wall.astype("M8[M]")).all() and np.ptp(wall.astype("M8[Y]")) > 0
+        return 0, calendar is None, not _is_ordered(walls[order]), not firsts
+
+    order, *other = sorted(orders, key=doubt) if len(orders) > 1 else orders
+    if other and doubt(order) == doubt(*other):
+        raise ValueError(
+            f"The dates of `{name}` may put the day or the month first. Write them as 2024-03-31; "
+            "or pass --date-order to the command, or them through `pandas.to_datetime`."
+        )
+    wall = walls[order]
+    if len(unread := np.flatnonzero(np.isnat(wall) & (np.array(cells) != ""))):
+        raise ValueError(f"`{name}` has {cells[unread[0]]!r} in row {unread[0]}, which is no date.")
+    if not any(map(_IN_LABEL.search, cells)) and not _is_ordered(wall[~np.isnat(wall)], "D"):
+        raise ValueError(
+            f"The dates of `{name}`, such as {cells[0]!r}, are out of order and do not give the "
+            "century. Write their years in full."
+        )
+    if np.isnat(wall).any() or not re.search(r":\d\d[\d.]* ?(Z|UTC|[-+]\d[\d:]*)$", cells[0]):
+        return Dates(wall, wall)
+    dates = Dates(from_text(cells, order), wall)
+    return dates._replace(zone=fixed_zone(dates))
 
 
-def is_step(clock: str | None) -> bool:
-    """Whether a `Schema.clock` names a regular step."""
-    return clock not in (None, "dates", "numbers")
+def _among(columns: dict[str, Column], name: str, order: str | None) -> Dates | None:
+    """The only column of dates; else a year and its parts; else numbers under such a heading."""
+    parts = {
+        _part(title): title for title, column in columns.items() if _numbers(column) is not None
+    }
+    found = {
+        title: dates._replace(headings=(title,))
+        for title, column in columns.items()
+        if not _is_time_of_day(column)
+        and (column.kind in ("date", "text") or HEADING.fullmatch(title))
+        and (dates := as_dates(column, title, name, order))
+    }
+    dated = [dates for dates in found.values() if dates.values.dtype.kind == "M"]
+    hours = [title for title, column in columns.items() if _is_time_of_day(column)]
+    if len(dated) > 1:
+        distinct = [dates for dates in dated if len(np.unique(dates.values)) == len(dates.values)]
+        if len(dated := distinct or dated) > 1:
+            raise ValueError(
+                f"Any of {[dates.headings[0] for dates in dated]} could order the rows of "
+                f"`{name}`. Drop the others. Name one with --time, if you use the command."
+            )
+    if not dated and "year" in parts and {*parts} & {"quarter", "month", "week", "day"}:
+        titles = tuple(parts[part] for part in _PARTS[:5] if part in parts)
+        dated = _assembled({_part(title): _numbers(columns[title]) for title in titles}, titles)
+    if not dated:
+        found |= {
+            t: d._replace(headings=(t,)) for t in hours if (d := as_dates(columns[t], t, name))
+        }
+        usable = [dates for dates in found.values() if _orders_rows(dates)]
+        return max(usable, key=lambda dates: len(np.unique(dates.values)), default=None)
+    values, _, _, _, titles = dates = dated[0]
+    if dates.zone or (values != values.astype("M8[D]")).any() or len({*values}) == len(values):
+        return dates
+    for title in hours[:1]:  # Days repeat, and other columns give the time of day.
+        values, titles = values + _time_of_day(columns[title].values), (*titles, title)
+    for part in [] if hours else [part for part in _PARTS[5:] if part in parts]:
+        values = values + _numbers(columns[parts[part]]).astype(f"m8[{part[0]}]")
+        titles = (*titles, parts[part])
+    return Dates(values, values, headings=titles)
 
 
-def calendar_periods(clock: str | None) -> tuple[float, ...]:
-    """How many such steps make a day, a week and a year."""
-    if clock is None or not is_step(clock):
-        return ()
-    size, unit = clock.split()
-    return tuple(round(cycle / float(size), 3) for cycle in _CYCLES[unit])
+def _orders_rows(dates: Dates) -> bool:
+    """Whether numbers could be times: they are in order, or sort into a calendar."""
+    values = np.sort(dates.values[dates.values == dates.values])
+    if len(values) < 2 or values[0] == values[-1]:
+        return False
+    distinct = (values[1:] != values[:-1]).all()
+    ordered = _is_ordered(dates.values[dates.values == dates.values])
+    return bool(ordered or (distinct and calendar_of(Dates(values, values))))
 
 
-def following(dates: Column, clock: str | None, steps: int, index: Any) -> Any:
-    """The `steps` dates after these, as a pandas index in the zone and of the kind of `index`.
-
-    Their step is the one that `index` declares, or else `clock` if the dates keep to that.
-    """
+def _assembled(parts: dict[Any, Any], titles: tuple[str, ...]) -> list[Dates]:
     import pandas as pd
 
-    counts, own = range(1, steps + 1), regular_steps(dates) if len(dates.values) > 1 else []
-    if (frequency := frequency_of(index)) is not None:
-        extend = pd.date_range if dates.kind == "date" else pd.timedelta_range
-        return extend(index.max(), periods=steps + 1, freq=abs(frequency.n) * frequency.base)[1:]
-    step = clock if is_step(clock) and (not own or on_grid(dates, clock)) else next(iter(own), None)
-    if step is None:
-        raise ValueError(
-            "The dates of `history` have no regular step, so the next ones are unknown. Fit and "
-            "forecast with `times`, or leave out `as_frame`."
+    year = parts["year"]
+    if not are_years(year[np.isfinite(year)]):
+        return []
+    if "week" in parts and not {"month", "day"} <= {*parts}:
+        values = from_text(
+            [f"{y:.0f}W{w:.0f}" for y, w in zip(year, parts["week"], strict=True)], ""
         )
-    size, unit = float(step.split()[0]), step.split()[1]
-    zone = getattr(index, "tz", None) or dates.zone
-    wall = pd.Index(dates.values if dates.wall is None else dates.wall)
-    by_clock = size.is_integer() and not (counted(np.diff(wall.to_numpy())) % 1).any()
-    if dates.kind != "date" or (unit == "day(s)" and not by_clock):
-        gap = pd.Timedelta(days=size)  # Its six digits are rounded to a whole unit.
-        gap = gap.round(next(u for u, least in _ROUNDED if size > least))
-        later = pd.Index(dates.values[-1] + gap.to_timedelta64() * np.array(counts))
-        later = later.tz_localize("UTC").tz_convert(zone) if zone else later
     else:
-        month = pd.offsets.MonthEnd() if wall.is_month_end.all() else pd.DateOffset(months=1)
-        offsets = {"day(s)": pd.DateOffset(days=1), "weekday(s)": pd.offsets.BDay()}
-        later = pd.DatetimeIndex(
-            [wall[-1] + offsets.get(unit, month) * int(i * size) for i in counts]
+        month = parts.get("month", 3 * parts.get("quarter", 1) - 2)
+        firsts = pd.to_datetime(
+            pd.DataFrame({"year": year, "month": month, "day": 1}), errors="coerce"
         )
-        later = later.tz_localize(zone, np.ones(steps, bool), "shift_forward")
-    return later.to_period(index.freq) if isinstance(index, pd.PeriodIndex) else later
+        values = (firsts + pd.to_timedelta(parts.get("day", 1) - 1, "D")).to_numpy()
+    return [Dates(values, values, headings=titles)]
 
 
-def _gaps(dates: Column) -> list[tuple[str, np.ndarray]]:
-    """The gaps between sorted dates, in each unit by which a calendar may make them equal."""
-    gaps = []
-    wall = dates.values if dates.wall is None else dates.wall
-    days = wall.astype("M8[D]")
-    if dates.kind == "date" and len(set(wall - days)) == 1:
-        months = days.astype("M8[M]")
-        if len(set(days - months)) == 1 or len(set(days - (months + np.timedelta64(1, "M")))) == 1:
-            gaps.append(("month(s)", np.diff(months).astype(float)))
-    gaps.append(("day(s)", counted(np.diff(dates.values))))
-    if dates.kind == "date":
-        gaps.append(("day(s)", counted(np.diff(wall))))  # By the clock.
-        if np.is_busday(days).all() and len(set(days)) == len(days):
-            gaps.append(("weekday(s)", np.busday_count(days[:-1], days[1:]).astype(float)))
-    return [(unit, steps) for unit, steps in gaps if steps.min() > 0]
+def _repeats(title: str, column: Column, dates: Dates) -> bool:
+    """Whether a column only tells the time again, as a year does beside a date."""
+    import pandas as pd
+
+    values, part = _numbers(column), _part(title)
+    if values is None or not is_heading(title):
+        return False
+    if part and dates.wall.dtype.kind == "M":
+        wall = pd.DatetimeIndex(dates.wall)
+        if np.array_equal(
+            values, wall.isocalendar().week if part == "week" else getattr(wall, part)
+        ):
+            return True
+    return bool(HEADING.fullmatch(title)) and _is_ordered(values[np.argsort(dates.values)])
+
+
+def is_heading(title: str) -> bool:
+    """Whether it may name times, or a part of them."""
+    return bool(HEADING.fullmatch(title) or _part(title))
+
+
+def _part(title: str) -> str | None:
+    title = _ALIASES.get(title.lower(), title.lower())
+    return title if title in _PARTS else None
+
+
+def _numbers(column: Column) -> Any:
+    """Its numbers, or those of the months or quarters that it names; else None."""
+    if column.kind != "text":
+        return column.values.astype(np.float64) if column.kind == "number" else None
+    named = MONTH | {f"q{i}": i for i in range(1, 5)} | {f"m{i:02}": i for i in range(1, 13)}
+    found = [named.get(str(cell).strip(" .").lower()) for cell in column.values]
+    return np.array(found, float) if all(found) else None
+
+
+def _is_time_of_day(column: Column) -> bool:
+    return column.kind == "text" and all(_TIME_OF_DAY.fullmatch(str(c)) for c in column.values)
+
+
+def _time_of_day(cells: Any) -> np.ndarray:
+    parts = [part.groups("") for cell in cells if (part := _TIME_OF_DAY.fullmatch(str(cell)))]
+    hours = [int(h) % 12 + 12 * (half in ("pm", "PM")) if half else int(h) for h, *_, half in parts]
+    seconds = 3600 * np.array(hours) + [60 * int(m) + float(s or 0) for _, m, s, _ in parts]
+    return from_array(np.rint(1e6 * seconds).astype("m8[us]")).values
+
+
+def _is_ordered(values: np.ndarray, unit: str | None = None) -> bool:
+    values = values.astype(f"M8[{unit}]") if unit else values
+    return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ukpjax._door.arrays import AnyArray, as_floats, check_finite, is_concrete, opened
-from ukpjax._door.columns import Column
-from ukpjax._door.dates import on_grid, split_dates
+from ukpjax._door.calendars import Dates
+from ukpjax._door.dates import in_order, split_dates
 from ukpjax._door.schema import Schema, precision_of
 from ukpjax._door.tables import Table
 
@@ -18,8 +18,7 @@ class Layout(NamedTuple):
         name: What messages call it.
         length: Its rows as it was given.
         rows: Those that are read, oldest first.
-        dates: Their dates.
-        step: The regular step between those.
+        dates: Their dates, and then those of the rows to forecast if they are known.
         steps: How many rows will be forecast.
     """
 
@@ -27,8 +26,7 @@ class Layout(NamedTuple):
     runs: int
     length: int
     rows: np.ndarray
-    dates: Column | None
-    step: str | None
+    dates: Dates | None
     steps: int
 
 
@@ -43,7 +41,9 @@ def described_inputs(
         return np.zeros((series.runs, len(series.rows) + series.steps, 0)), None
     source, dates = opened(inputs, "inputs"), None
     if isinstance(source, Table):
-        source, dates = split_dates(source, "inputs")
+        headings = series.dates.headings if series.dates else ()
+        own = [n for i, n in enumerate(source.names or ()) if source.kind(i) == "number"]
+        source, dates = split_dates(source, "inputs", {*own} - {*headings})
         if schema is not None and schema.names and source.names:
             source = schema.matched(source, "inputs")
     values = as_floats(source, "inputs")
@@ -51,7 +51,8 @@ def described_inputs(
         names = source.names if isinstance(source, Table) else None
         width = values.shape[-1] if values.ndim > 1 else 1
         schema = Schema.numeric(width, names, precision_of(inputs, values))
-    count, by_date = series.length + series.steps, dates is not None and series.dates is not None
+    count = series.length + series.steps
+    by_date = dates is not None and series.dates is not None and dates.kind == series.dates.kind
     stack = values[..., None] if values.ndim == 1 else values
     stack = stack[None] if stack.ndim == 2 else stack
     fits = stack.ndim == 3 and len(stack) in (1, series.runs) and stack.shape[2] == schema.width
@@ -73,29 +74,27 @@ def described_inputs(
     return stack[:, rows].repeat(series.runs // len(stack), axis=0), schema
 
 
-def _by_date(dates: Column, series: Layout) -> np.ndarray:
-    """The row of the inputs for each date of the series, and then the next rows by date."""
-    assert series.dates is not None
-    if dates.kind != series.dates.kind or bool(dates.zone) != bool(series.dates.zone):
+def _by_date(dates: Dates, series: Layout) -> np.ndarray:
+    """The row of the inputs for each date of the series and of its forecast."""
+    ours = series.dates
+    assert ours is not None
+    if not dates.is_like(ours):
         raise TypeError(
             f"The dates of `inputs` and of `{series.name}` cannot be compared: give both a time "
             "zone or neither. To match rows by position, pass `inputs` as an array."
         )
-    order = np.argsort(dates.values, kind="stable")[: np.count_nonzero(~dates.missing)]
-    values, wanted = dates.values[order], series.dates.values
-    if len(twice := values[1:][values[1:] == values[:-1]]):
-        raise ValueError(f"`inputs` has the date {twice[0]} twice. Merge rows of one date.")
-    if len(absent := wanted[~np.isin(wanted, values)]):
-        raise ValueError(f"`inputs` lacks {absent[0]}, a date of `{series.name}`. Add that row.")
-    places = np.searchsorted(values, wanted)
-    later = order[places[-1] :][: series.steps + 1]
-    whole = len(later) > series.steps
-    if whole and series.step and series.steps:
-        grid = on_grid(dates.at(later), series.step)
-        whole = grid is not None and grid[1][-1] == series.steps
-    if not whole:
+    order = in_order(dates.at(present := np.flatnonzero(dates.values == dates.values)), "inputs")
+    values, wanted = dates.values[present[order]], ours.values
+    places = np.searchsorted(values[:-1] + np.diff(values) / 2, wanted)
+    # The dates to come are worked out, so those of the inputs may be rounded, or stamped late.
+    slack = (np.arange(len(wanted)) >= len(series.rows)) * np.diff(wanted, prepend=wanted[0]) / 8
+    absent = np.flatnonzero(np.abs(values[places] - wanted) > slack)
+    places = np.append(
+        places, places[-1] + np.arange(len(series.rows) + series.steps - len(places)) + 1
+    )
+    if len(absent) or places[-1] >= len(values):
         raise ValueError(
-            f"`inputs` lacks some of the {series.steps} step(s) after {wanted[-1]}, where "
-            f"`{series.name}` ends. Add a row for each step to forecast."
+            f"`inputs` lacks {ours.labels()[absent[0]] if len(absent) else 'rows'}. Give it a row "
+            f"for each date of `{series.name}`{', and for each step' * bool(series.steps)}."
         )
-    return np.append(order[places], later[1:])
+    return present[order][places]

@@ -41,7 +41,7 @@ class Schema(Portable):
         zones: The time zone of dates that had one, else None.
         precisions: The float type to whose precision the values were known.
         clock: For a series, how its rows were spaced: "dates" or "numbers" if it had `times`,
-            else the step of a regular date index, such as "1 month(s)", else None.
+            else the `Calendar.clock` of its dates, else None.
     """
 
     names: tuple[str, ...] | None

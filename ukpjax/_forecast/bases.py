@@ -12,14 +12,16 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 from scipy.linalg import lapack, qr, solve_triangular
 
 from ukpjax._flows.precision import in_float64
 from ukpjax._flows.sample import padded_size
+from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
-from ukpjax.kernels import Dictionary
+from ukpjax.kernels import Dictionary, Polynomial
 
 Matrix = Float[np.ndarray, "_ _"]
 
@@ -36,6 +38,17 @@ def monomials(z: Float[Any, "n p"], degree: int, xp: Any = np) -> Float[Any, "n 
     return xp.concatenate(blocks).T
 
 
+class PlainPolynomial(Polynomial):
+    """The polynomial kernel without its multinomial coefficients: every monomial weighs alike."""
+
+    def __init__(self, degree: int) -> None:
+        Polynomial.__init__(self, degree, 1.0, 2.0)
+
+    def gram(self, x: Float[Array, "n p"], y: Float[Array, "m p"]) -> Float[Array, "n m"]:
+        x, y = (monomials(2 * rows / self.lengthscale, self.degree, jnp) for rows in (x, y))
+        return matmul(x, y.T)
+
+
 def monomial_count(width: int, degree: int) -> int:
     return math.comb(width + degree, degree)
 
@@ -45,7 +58,7 @@ def _factors(width: int, degree: int) -> tuple[np.ndarray, np.ndarray]:
     """Each monomial of this degree as one of the degree below, times a column."""
     last = np.arange(width) if degree == 2 else _factors(width, degree - 1)[1]
     earlier, column = np.nonzero(last[:, None] <= np.arange(width))
-    return earlier, column
+    return earlier.astype(np.int32), column.astype(np.int32)
 
 
 def spread_out(z: Matrix, count: int) -> Matrix:

@@ -17,7 +17,7 @@ from scipy import fft, linalg, ndimage
 from ukpjax._forecast.bases import Basis, least_squares
 from ukpjax._forecast.delays import Embedding, Record
 from ukpjax._forecast.rollouts import Dynamics
-from ukpjax._forecast.stretches import FOLDS, Rule, Stretches
+from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches
 
 Variables = Float[np.ndarray, " d"]
 
@@ -41,7 +41,9 @@ def smoothed(record: Record, noise: Variables) -> Record:
     return record._replace(rows=np.where(np.isnan(record.rows), np.nan, rows))
 
 
-def denoised(stretches: Stretches, embedding: Embedding, basis: Basis, noise: Variables) -> Rule:
+def denoised(
+    stretches: Stretches, embedding: Embedding, basis: Basis, noise: Variables
+) -> Proposal:
     """The most likely rule on `basis`, from a first guess at the `noise`.
 
     The likelihood also sets the noise, the rule's own error, a ridge for each monomial, and one for
@@ -89,7 +91,7 @@ def denoised(stretches: Stretches, embedding: Embedding, basis: Basis, noise: Va
     folds = np.stack([*map(without, range(FOLDS)), flat]).reshape(-1, width, count).swapaxes(1, 2)
     sizes = noise * np.sqrt([np.full(width, measured), own])
     memory = max(lags + 1, min(_MEMORY, record.length // 4))
-    return Rule(embedding, basis, basis.weights(folds * noise), memory, sizes)
+    return Proposal(embedding, basis, basis.weights(folds * noise), memory, sizes)
 
 
 def _bands(links: Float[np.ndarray, "n d size"], targets: np.ndarray) -> np.ndarray:

@@ -2,54 +2,51 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
+from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from ukpjax._door import (
+    Reading,
     Schema,
     Series,
     check_count,
     check_key,
     described_series,
-    fetched,
     host_rng,
     is_concrete,
     warn,
 )
-from ukpjax._door.dates import following
-from ukpjax._door.series import lengthened
+from ukpjax._door.calendars import MONTH
+from ukpjax._door.series import TIMED
 from ukpjax._flows.precision import in_float64, working_dtype
-from ukpjax._flows.predictor import Predictor
-from ukpjax._forecast.bases import monomials, padded
-from ukpjax._forecast.delays import Embedding
-from ukpjax._forecast.rollouts import Dynamics
-from ukpjax._forecast.seasons import Seasonal
-from ukpjax._forecast.stretches import spread_at
-from ukpjax._linalg.products import matmul
-from ukpjax._linalg.programs import compiled, without_derivative
+from ukpjax._forecast.rules import Rule
+from ukpjax._forecast.seasons import Seasons
+from ukpjax._linalg.programs import without_derivative
+from ukpjax._linalg.threads import one_thread
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Dictionary
 
-_CHUNK = 256  # Histories rolled out at once.
 SPARE = 32  # Rows before the last `delay` that are read, from which to predict missing values.
 _POOL = 64  # The fewest paths by whose spread a sample is scaled.
 
 
-class Forecaster(Stored):
-    """A learned rule for a series' next row, made by `fit_forecaster`. It prints as a formula.
+def _of_rule(name: str) -> Any:
+    return property(lambda self: getattr(self._rule, name, None))
 
-    With `z` the delay vector, the next row is the latest one plus
-    `drift + kernel((z − shift) / scale, inputs) @ weights`. With `delay="auto"` a polynomial in `z`
-    joins that, and a kernel on time may stand beside the rule or in its place, as `formula` tells.
+
+class Forecaster(Stored):
+    """A rule for a series' next row, kernels on time, or their average, made by `fit_forecaster`.
+
+    It prints as a formula. With `z` the delay vector, a rule's next row is the latest one plus
+    `drift + kernel((z − shift) / scale, inputs) @ weights`, where a polynomial term is summed
+    apart, by its monomials. Those five attributes are None if there is no rule.
 
     Attributes:
-        kernel: the chosen dictionary, without its dropped terms.
+        kernel: the rule's dictionary, without its dropped terms. If there is no rule, each
+            variable's kernel on time, in rows.
         inputs: the kernel's centres: standardised delay vectors of the training series, (n, p).
         weights: the kernel ridge coefficients, in the series' units, (n, d).
         drift: the intercept, which is about the mean change in one step, (d,).
@@ -58,33 +55,30 @@ class Forecaster(Stored):
         delay: how many rows a forecast starts from. With a noise filter or a kernel on time, that
             is more than a delay vector holds, and a history may have fewer.
         levels: the variables whose level is an input: those without a trend.
-        timed: whether it was fitted with `times`.
+        timed: whether it was fitted with `times`, or on irregular dates.
     """
 
-    _kernel: Dictionary  # With the dropped terms in their places.
-    inputs: Float[np.ndarray, "n p"]
-    weights: Float[np.ndarray, "n d"]
-    drift: Float[np.ndarray, " d"]
-    shift: Float[np.ndarray, " p"]
-    scale: Float[np.ndarray, " p"]
-    _rounding: tuple[np.ndarray, ...]  # What float32 would round away from each other array.
+    _rule: Rule | None
+    _seasons: Seasons | None = eqx.field(static=True)
     delay: int = eqx.field(static=True)
-    levels: tuple[int, ...] = eqx.field(static=True)
-    timed: bool = eqx.field(static=True)
     schema: Schema = eqx.field(static=True)
-    _polynomial: Float[np.ndarray, "q d"] | None = None  # The weights of `monomials`.
-    _limits: Float[np.ndarray, "4 d"] | None = None  # As in `Dynamics`.
-    _noise: Float[np.ndarray, "2 d"] | None = None  # Likewise.
-    _spread: Float[np.ndarray, "knots d"] | None = None  # From `Stretches.spread`.
-    _degree: int = eqx.field(static=True, default=0)
-    _lags: int | None = eqx.field(static=True, default=None)  # Those that `delay="auto"` chose.
-    _seasonals: tuple[Seasonal, ...] = eqx.field(static=True, default=())  # One for each variable.
-    _share: float = eqx.field(static=True, default=1.0)  # The rule's; they have the rest.
     _input_schema: Schema | None = eqx.field(static=True, default=None)
+    _bars: Float[np.ndarray, "2 d"] | None = None  # From `slips`, if it sets slips aside.
+
+    inputs, weights, drift = map(_of_rule, ("centres", "weights", "drift"))
+    shift, scale = map(_of_rule, ("shift", "scale"))
 
     @property
     def kernel(self) -> Dictionary:
-        return self._kernel.pruned() if is_concrete(self._kernel) else self._kernel
+        return (self._rule or self._seasons).in_use  # type: ignore[union-attr]
+
+    @property
+    def levels(self) -> tuple[int, ...]:
+        return self._rule.embedding.levels if self._rule else ()
+
+    @property
+    def timed(self) -> bool:
+        return self.schema.clock in TIMED
 
     def forecast(
         self,
@@ -109,7 +103,8 @@ class Forecaster(Stored):
                 rows are read.
             steps: how many rows to predict.
             times: if the fit had them, the time of each row of `history` and then of each row to
-                predict. A stack takes one such vector, or one for each history.
+                predict; the latter alone, if `history` has dates. A stack takes one such vector,
+                or one for each history.
             inputs: if the fit had them, likewise a row for each row of `history` and then for each
                 row to predict. Where both have dates, rows are matched by those.
             return_std: also give σ: 90% of measurements should lie within 1.645 σ of the forecast.
@@ -119,25 +114,18 @@ class Forecaster(Stored):
         Returns:
             (steps, d), or (m, steps, d) for a stack; with `return_std`, a pair of those.
         """
-        series = self._read(history, steps, times, inputs, return_std)
-        dtype, concrete = (
-            working_dtype(),
-            is_concrete(self, series.stack, series.gaps, series.inputs),
-        )
-        if as_frame and (series.stacked or not concrete):
+        series = self._read(history, steps, times, inputs, return_std, as_frame)
+        if as_frame and (series.stacked or not is_concrete(self, history, times, inputs)):
             raise ValueError("`as_frame` needs a single `history`, outside `jit`. Leave it out.")
-        with in_float64():
-            results = self._moments(series, np if concrete else jnp, return_std)
-            if not is_concrete(results):
-                results = [
-                    r if dtype == np.float64 else _without_derivative(r.astype(dtype))
-                    for r in results
-                ]
-        if is_concrete(results):
-            results = _without_overflow(results)
+        dtype = working_dtype()
+        with in_float64(), one_thread():
+            results = self._moments(series, return_std)
+            if is_concrete(results):
+                results = _without_overflow(results)
+            elif dtype != np.float64:
+                results = [_without_derivative(result.astype(dtype)) for result in results]
         if as_frame:
-            index = _index(history, series, times, steps)
-            results = [_frame(result[0], index, self.schema.names) for result in results]
+            results = [_frame(result[0], series) for result in results]
         elif not series.stacked:
             results = [result[0] for result in results]
         return tuple(results) if return_std else results[0]
@@ -161,216 +149,110 @@ class Forecaster(Stored):
         check_count(count, "count")
         if not is_concrete(self, history, key, times, inputs):
             raise TypeError("`sample` draws on the host, so it cannot be traced.")
-        series = self._read(history, steps, times, inputs, True)
-        rng = host_rng(key)
-        shape = max(count, _POOL), len(series.stack), steps, len(self.drift)
-        draws, paths = rng.standard_normal(shape), np.zeros(shape)
-        with in_float64(), np.errstate(over="ignore", invalid="ignore"):
-            mean, std = self._moments(series, np, True)
-            if self._share:
-                paths += self._share * self._kicked(series, draws, rng)
-            for i, seasonal in enumerate(self._seasonals):
-                own = seasonal.paths(self._history_of(series, i), series.inputs, draws[..., i])
-                paths[..., i] += (1 - self._share) * own
-            offsets = (paths - mean) / np.where(std > 0, std, 1)
-            size = np.sqrt(np.mean(offsets**2, axis=0))
-            paths = mean + std * offsets / np.where(size > 0, size, 1) if self._share else paths
-        paths = _without_overflow([paths[:count].reshape(-1, *shape[2:])])[0]
-        return paths.reshape(count, *shape[1:]) if series.stacked else paths
+        series, rng = self._read(history, steps, times, inputs, True), host_rng(key)
+        pool, parts = max(count, _POOL), []
+        with in_float64(), one_thread(), np.errstate(over="ignore", invalid="ignore"):
+            mean, std = self._moments(series, True)
+            if self._rule:
+                parts.append(self._rule.paths(series, self.delay + SPARE, pool, rng))
+            if self._seasons:
+                parts.append(self._seasons.paths(series, pool, rng))
+            paths = _picked(sum(parts) / len(parts), series)
+            if self._rule:
+                offsets = (paths - mean) / np.where(std > 0, std, 1)
+                size = np.sqrt(np.mean(offsets**2, axis=0))
+                paths = mean + std * offsets / np.where(size > 0, size, 1)
+        paths = _without_overflow([np.concatenate(paths[:count])])[0]
+        return paths.reshape(count, *mean.shape) if series.stacked else paths
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         """The rule as text, with its inputs in order. `names` are those of the variables."""
-        width = len(self.drift)
+        width, driven = self.schema.width, self._input_schema or Schema.numeric(0)
         if names is not None and len(names) != width:
             raise ValueError(f"`names` has {len(names)} entries. Pass one per variable: {width}.")
         names = (self.schema.names or [f"x{i}" for i in range(width)]) if names is None else names
-        lines = [f"{name} = {s}" for name, s in zip(names, self._seasonals, strict=False)]
-        if not self._share:
-            return "\n".join(lines)
-        driven = self._input_schema or Schema.numeric(0)
-        inputs = driven.names or [f"u{i}" for i in range(driven.width)]
-        columns = self._embedding.columns(names, inputs)
-        terms = [f"a polynomial of degree {self._degree}"] * bool(self._degree)
-        terms += [f"k = {self.kernel.formula(columns)}"] * bool(not terms or np.any(self.weights))
-        units = "" if (self.scale == 1).all() else "standardised "
-        lines += ["averaged with"] * bool(lines)
-        lines += [", and ".join(terms), f"on {units}{', '.join(columns)}"]
-        if self._noise is not None:
-            sizes = ", ".join(f"{size:.2g}" for size in self._noise[0])
-            lines.append(f"after a filter of {self.delay} rows, for noise of {sizes}")
+        lines = self._seasons.formula(names) if self._seasons else []
+        if rule := self._rule:
+            lines += ["averaged with"] * bool(lines)
+            lines += rule.formula(names, driven.names or [f"u{i}" for i in range(driven.width)])
+            if rule.noise is not None:
+                sizes = ", ".join(f"{size:.2g}" for size in rule.noise[0])
+                lines.append(f"after a filter of {self.delay} rows, for noise of {sizes}")
         return "\n".join(lines)
 
     def __str__(self) -> str:
-        return self.formula() if self._is_single(self.drift, 1) else super().__repr__()
+        single = not self._rule or self._is_single(self.drift, 1)
+        return self.formula() if single else super().__repr__()
 
     __repr__ = __str__
 
-    @property
-    def _embedding(self) -> Embedding:
-        return Embedding(self._lags or self.delay, self.levels, self.timed, self._lags is not None)
-
-    def _read(self, history: Any, steps: int, times: Any, inputs: Any, bars: bool) -> Series:
+    def _read(
+        self, history: Any, steps: int, times: Any, inputs: Any, bars: bool, labelled: bool = False
+    ) -> Series:
         check_count(steps, "steps")
-        driven = self._input_schema is not None
-        for name, given, wanted in ("times", times, self.timed), ("inputs", inputs, driven):
-            if wanted != (given is not None):
-                fitted, remedy = ("with", "Pass") if wanted else ("without", "Leave out")
-                raise ValueError(
-                    f"The forecaster was fitted {fitted} `{name}`. {remedy} `{name}` here."
-                )
-        if bars and self._share and self._spread is None:
+        if (driven := self._input_schema is not None) != (inputs is not None):
+            fitted, remedy = ("with", "Pass") if driven else ("without", "Leave out")
+            raise ValueError(
+                f"The forecaster was fitted {fitted} `inputs`. {remedy} `inputs` here."
+            )
+        if bars and self._rule and self._rule.spread is None:
             raise ValueError(
                 "This forecaster was saved by ukpjax 0.1, without error bars. Fit it again."
             )
-        gappy = self._lags is not None
-        series = described_series(
-            history,
-            "history",
-            times=times,
-            inputs=inputs,
+        gappy, robust = not self._rule or self._rule.embedding.lagged, self._bars is not None
+        how = Reading(
+            gappy,
+            robust,
             schema=self.schema,
             input_schema=self._input_schema,
-            last=self.delay + SPARE * gappy,
-            fewest=self._embedding.lags,
+            bars=self._bars,
+            last=self.delay + SPARE * (gappy or robust),
+            fewest=self._rule.embedding.lags if self._rule else 1,
             steps=int(steps),
-            gappy=gappy,
+            labelled=labelled,
         )
-        if series.gaps is not None and is_concrete(series.gaps, self):
-            step = self._regular_step()
-            if step is not None and not np.allclose(series.gaps, step, rtol=0.01, atol=0):
-                raise ValueError(
-                    f"Every step in training was {step:.6g}, so the forecaster knows no other. "
-                    "Space `times` by that, or fit it on irregular steps."
-                )
-        return series
+        return described_series(history, "history", how, times=times, inputs=inputs)
 
-    def _regular_step(self) -> float | None:
-        """The step between the training series' times, if it never varied."""
-        lags = self._embedding.lags
-        first = len(self.levels) + (lags - 1) * len(self.drift)
-        gaps = np.asarray(self.inputs[:, first : first + lags])
-        if np.ptp(gaps) > 0:
-            return None
-        return float(self.shift[first] + gaps[0, 0])  # Standardised it is 0, and else unscaled.
-
-    def _moments(self, series: Series, xp: Any, bars: bool) -> list[Any]:
+    def _moments(self, series: Series, bars: bool) -> list[Any]:
         """The forecast of each history, and its σ if `bars`."""
-        steps = series.inputs.shape[1] - series.stack.shape[1]
-        parts = []
-        if self._share:
-            mean, held = self._rolled_out(series.stack, series.known)
-            if is_concrete(held) and held.any():
-                warn(
-                    f"A forecast leaves the range of the series from step {held.argmax() + 1} on, "
-                    "and is held at three times its largest swing. Do not trust it past there.",
-                    RuntimeWarning,
-                )
-            std = spread_at(self._spread, steps, xp)[None].astype(np.float64) if bars else None
-            parts.append([mean, xp.broadcast_to(std, mean.shape)] if bars else [mean])
-        if self._seasonals:
-            own = np if is_concrete(series.stack, series.inputs) else jnp
-            pairs = enumerate(self._seasonals)
-            moments = [s.ahead(self._history_of(series, i), series.inputs, own) for i, s in pairs]
-            parts.append(
-                [own.stack(part, axis=2) for part in zip(*moments, strict=True)][: 1 + bars]
-            )
-        if len(parts) == 1:
-            return parts[0]
-        return [self._share * a + (1 - self._share) * b for a, b in zip(*parts, strict=True)]
-
-    def _history_of(self, series: Series, i: int) -> Any:
-        """A variable as its kernel on time reads it."""
-        values = series.stack[..., i].astype(np.float64)
-        if self._seasonals[i].logged and is_concrete(values) and (values <= 0).any():
-            message = "`history` has values of 0 or less where the training series was positive"
-            if not (values > 0).any(axis=1).all():
-                raise ValueError(f"{message}. Fit on a series that has such values too.")
-            warn(f"{message}. They are taken as missing; fit again to use them.", UserWarning)
-            return np.where(values > 0, values, np.nan)
-        return values
-
-    def _rolled_out(self, stack: Any, known: Any, kicks: Any = None) -> tuple[Any, Any]:
-        """The rule's rows, and the steps at which any met a limit."""
-        lags, rows = self._embedding.lags, stack.shape[1]
-        whole = not is_concrete(stack) or np.isfinite(stack[:, -lags:]).all()
-        if self._lags is None or (whole and self._noise is None):
-            stack, known = stack[:, -lags:], known[:, rows - lags :]
-        else:  # Histories of any length share a program.
-            short = self.delay + SPARE - rows
-            stack, known = lengthened(stack, short, np.nan), lengthened(known, short)
-        return fetched(_roll_out(self._rule(), stack, known, kicks))
-
-    def _kicked(self, series: Series, draws: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-        """The rule's paths under errors of its one-step σ, or through a filter, of its own."""
-        stack, known = (np.tile(a, (len(draws), 1, 1)) for a in (series.stack, series.known))
-        measured, own = 0, spread_at(self._spread, 1, np)
-        if self._noise is not None:  # The start is uncertain too, by a share of the noise.
-            measured, own = self._noise[0], np.maximum(self._noise[1], self._noise[0] / 30)
-        paths = self._rolled_out(stack, known, np.concatenate(own * draws))[0]
-        return paths.reshape(draws.shape) + measured * rng.standard_normal(draws.shape)
-
-    def _rule(self) -> "_Rule":
-        """Undo the rounding to float32 of a forecaster that was an argument of a 32-bit `jit`.
-
-        With a tiny ridge the weights are huge and nearly cancel, so that rounding would ruin them.
-        """
-        floats, rest = eqx.partition(dataclasses.replace(self, _rounding=()), eqx.is_inexact_array)
-        arrays, structure = jax.tree.flatten(floats)
-        for i, lost in enumerate(self._rounding):
-            if arrays[i].dtype != np.float64:
-                arrays[i] = arrays[i].astype(np.float64) + lost.astype(np.float64)
-        f = eqx.combine(jax.tree.unflatten(structure, arrays), rest)
-        centres = padded(f.inputs, f.weights) if is_concrete(f) else (f.inputs, f.weights)
-        predictor = Predictor(f._kernel, *centres)
-        arrays = [f.drift, f.shift, f.scale, f._polynomial, f._limits, f._noise]
-        return _Rule(self._embedding, self._degree, predictor, *arrays)
-
-    def _with_rounding(self) -> "Forecaster":
-        """With what `_rule` needs to undo a rounding to float32."""
-        arrays = jax.tree.leaves(eqx.filter(self, eqx.is_inexact_array))
-        with np.errstate(over="ignore", invalid="ignore"):  # A constant column's scale is infinite.
-            lost = tuple(np.asarray(np.nan_to_num(a - a.astype(np.float32))) for a in arrays)
-        return dataclasses.replace(self, _rounding=lost)
+        parts = [self._rule.moments(series, self.delay + SPARE, bars)] if self._rule else []
+        parts += [self._seasons.moments(series)[: 1 + bars]] if self._seasons else []
+        return [_picked(sum(both) / len(both), series) for both in zip(*parts, strict=True)]
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
-        if "kernel" in fields:
-            fields["_kernel"] = fields.pop("kernel")
-            fields["schema"] = Schema.numeric(len(fields["drift"]))
-        return fields
+        if "_rule" in fields:
+            return fields
+        old: Any = fields.get
+        schema = old("schema") or Schema.numeric(len(fields["drift"]))
+        form = old("_lags") or old("delay"), old("levels"), old("timed"), old("_lags") is not None
+        names = "weights", "drift", "shift", "scale", "_degree", "_polynomial", "_limits", "_noise"
+        parts = {name.lstrip("_"): fields[name] for name in (*names, "_spread") if name in fields}
+        rule = Rule(old("kernel") or old("_kernel"), old("inputs"), form=form, **parts)
+        first = len(form[1]) + (form[0] - 1) * schema.width
+        gaps = rule.centres[..., first : first + form[0]]
+        even = form[2] and gaps.ndim == 2 and not np.ptp(gaps)  # Standardised they are 0.
+        steps = np.full(3, rule.shift[first] + gaps[0, 0]) if even else None
+        rule = dataclasses.replace(rule, gaps=steps, rounding=fields["_rounding"])
+        clock = schema.clock or ("numbers" if form[2] else None)
+        if clock and clock not in TIMED:
+            size, unit = float(clock.split()[0]), clock.split()[1]
+            clock = {
+                "month(s)": f"{size * MONTH} MS",
+                "weekday(s)": f"{size * 1.4} {size:.0f}B",
+            }.get(unit, f"{size} {'elapsed' if size % 1 else 'local'}")
+        return {
+            "_rule": rule if old("_share", 1) else None,
+            "_seasons": Seasons(fields["_seasonals"]) if old("_seasonals") else None,
+            "delay": fields["delay"],
+            "schema": dataclasses.replace(schema, clock=clock),
+            "_input_schema": old("_input_schema"),
+        }
 
 
-class _Rule(NamedTuple):
-    """What a roll-out needs of a forecaster, so that nothing else decides its program."""
-
-    embedding: Embedding
-    degree: int
-    predictor: Predictor
-    drift: Any
-    shift: Any
-    scale: Any
-    polynomial: Any
-    limits: Any
-    noise: Any
-
-    def change(self, z: Float[Array, "n p"]) -> Float[Array, "n d"]:
-        z = (z - self.shift[None]) / self.scale[None]
-        change = self.drift[None] + self.predictor.moments(z)[0]
-        if self.polynomial is None:
-            return change
-        return change + matmul(monomials(z, self.degree, jnp), self.polynomial)
-
-
-@compiled
-def _roll_out(rule: _Rule, stack: Array, known: Array, kicks: Array | None) -> tuple[Array, Array]:
-    dynamics = Dynamics(rule.embedding, rule.change, rule.limits, rule.noise, jnp)
-
-    def from_history(start: Any) -> tuple[Array, Array]:
-        rows, held = dynamics.ahead(*jax.tree.map(lambda a: a[None].astype(np.float64), start))
-        return rows[0], held
-
-    rows, held = lax.map(from_history, (stack, known, kicks), batch_size=min(_CHUNK, len(stack)))
-    return rows, held.any(axis=0)
+def _picked(rows: Any, series: Series) -> Any:
+    """Of every step of the calendar, those that were asked for."""
+    return rows[..., np.arange(len(series.picks))[:, None], series.picks, :]
 
 
 def _without_overflow(results: list[Any]) -> list[np.ndarray]:
@@ -393,20 +275,8 @@ _without_derivative = without_derivative(
 )
 
 
-def _index(history: Any, series: Series, times: Any, steps: int) -> Any:
-    """The labels of the rows to come: their times, their dates, or the steps ahead."""
+def _frame(rows: np.ndarray, series: Series) -> Any:
     import pandas as pd
 
-    if times is not None:
-        return pd.Index(times if np.ndim(times) == 1 else times[0])[-steps:]
-    if series.dates is None:
-        return pd.RangeIndex(1, steps + 1, name="step")
-    index = history.index if hasattr(history, "iloc") else None
-    later = following(series.dates, series.schema.clock, steps, index)
-    return later.rename(getattr(index, "name", None))
-
-
-def _frame(rows: np.ndarray, index: Any, names: tuple[str, ...] | None) -> Any:
-    import pandas as pd
-
-    return pd.DataFrame(rows, index, names and list(names))
+    steps, names = pd.RangeIndex(1, len(rows) + 1, name="step"), series.schema.names
+    return pd.DataFrame(rows, series.later.labels() if series.later else steps, names and [*names])

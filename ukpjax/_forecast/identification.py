@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Literal
 
 import jax
@@ -10,16 +11,19 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from ukpjax import kernels
-from ukpjax._door import Series, check_count, check_key, described_series, is_concrete
-from ukpjax._door.dates import calendar_periods
+from ukpjax._door import Reading, Series, check_count, check_key, described_series, is_concrete
+from ukpjax._door.series import usual_gap
 from ukpjax._flows.precision import in_float64
 from ukpjax._forecast.bases import Basis, least_squares, spread_out
 from ukpjax._forecast.delays import Embedding, Record, drifting, without_wobble
 from ukpjax._forecast.forecasting import SPARE, Forecaster
+from ukpjax._forecast.periods import USUAL_PERIODS, fit_seasons
 from ukpjax._forecast.rollouts import limits_of
-from ukpjax._forecast.seasons import LONGEST, TOO_GAPPY, USUAL_PERIODS, Seasonal, fit_seasonal
+from ukpjax._forecast.rules import Rule
+from ukpjax._forecast.seasons import LONGEST, Seasons
 from ukpjax._forecast.selection import LAGS, Selection, rule_lead
-from ukpjax._forecast.stretches import FOLDS, Rule, Stretches
+from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches
+from ukpjax._linalg.threads import one_thread
 from ukpjax._regression.fitting import check_standardised, fit
 from ukpjax._regression.model import Model
 from ukpjax.kernels import Dictionary, Kernel
@@ -40,31 +44,32 @@ def fit_forecaster(
     series: Float[ArrayLike, "*batch length d"],
     *,
     key: PRNGKeyArray,
-    delay: int | Literal["auto"] = 2,
+    delay: int | Literal["auto"] = "auto",
     times: Float[ArrayLike, "*batch length"] | None = None,
     inputs: Float[ArrayLike, "*batch length k"] | None = None,
     trend: bool | None = None,
     kernel: Kernel | None = None,
+    robust: bool = True,
     batch_size: int = 128,
     **options: Any,
 ) -> Forecaster:
-    """Learn how a series' next change depends on its last `delay` rows.
+    """Learn to forecast a series, by a rule on its last rows or by its trend and seasons.
 
-    The rule sees the latest row, the `delay − 1` changes that led to it and, for those rows and
-    the next, any `inputs` and the gaps between their `times`. `fit` chooses the kernel and the
-    ridge. It runs in float64, because noise-free dynamics need ridges far below 1e-7: on the CPU in
-    JAX's 32-bit mode, and on the default device inside `jax.enable_x64()`.
+    By default it picks the lags, a polynomial, a kernel and a ridge by forecasts many steps into
+    held-out stretches; fits through measurement noise; finds trends and seasons; and allows for
+    missing values and dates. Kernel Flows runs only where a fixed Gaussian kernel has come close.
 
-    `delay="auto"` is the choice for measured series. It picks the lags, a polynomial, a kernel and
-    a ridge by forecasts many steps into held-out stretches; fits through measurement noise, and
-    filters it from a history; finds trends and seasons; and allows for missing values and dates.
+    With a number as `delay`, Kernel Flows always runs: `fit` learns the next change from the latest
+    row, the `delay − 1` changes that led to it, any `inputs` and the gaps between `times`.
+
+    It runs in float64, because noise-free dynamics need ridges far below 1e-7.
 
     Args:
-        series: (length, d), oldest row first; (length,) for one variable; or a stack
-            (m, length, d) of separate runs of one system. A data frame is sorted by its dates.
+        series: (length, d), oldest row first; (length,) for one variable; or separate runs of one
+            system, as a stack (m, length, d) or a list. A data frame is sorted by its times.
         key: decides the batches.
         delay: rows in a delay vector, or `"auto"`.
-        times: each row's time, if the steps are irregular.
+        times: each row's time, if the steps are irregular. Irregular dates are taken as these.
         inputs: what drives the series and is known in advance, such as controls or weather: a row
             for each of its rows. Where both have dates, rows are matched by those.
         trend: whether to leave the levels out of the delay vector, so that the rule holds at levels
@@ -72,6 +77,7 @@ def fit_forecaster(
         kernel: as in `fit`, on the columns that `Forecaster.formula` lists. The default holds a
             linear, two Gaussian and a Matérn term. With `"auto"` the number of columns is not known
             beforehand, so give each term one lengthscale.
+        robust: take a lone slip as missing, here and in a history, with a warning that names it.
         batch_size: as in `fit`.
         options: passed to `fit`, such as `l1=0.0` to keep every term or `rank` for a long series.
             With `"auto"` they act only where a kernel is learned.
@@ -99,13 +105,17 @@ def fit_forecaster(
         raise TypeError(f"`trend` must be True, False or None, not {trend!r}.")
     if trend and delay == 1:
         raise ValueError("`trend=True` leaves delay=1 with no inputs. Pass a `delay` of 2 or more.")
-    read = described_series(series, "series", times=times, inputs=inputs, gappy=automatic)
-    record = without_wobble(
-        Record.of(np.asarray(read.stack), np.asarray(read.known)), read.schema.eps
-    )
+    # Weights go with the examples by position, so none of those may be dropped.
+    how = Reading(automatic, robust and options.get("sample_weight") is None, local=automatic)
+    reading = partial(described_series, series, "series", times=times, inputs=inputs)
+    read = reading(how)
+    if automatic and _ignores_the_clocks(read):
+        read = reading(how._replace(local=False))
+    record = Record.of(np.asarray(read.stack), np.asarray(read.known))
+    record = without_wobble(record, read.schema.eps)
     lags = min(4, record.length // 4) if automatic else int(delay)
     _check_length(record, None if automatic else lags)
-    width, timed = record.rows.shape[1], times is not None
+    width, timed = record.rows.shape[1], read.gaps is not None
     trending = drifting(record, lags, timed) if trend is None else np.full(width, trend)
     embedding = Embedding(lags, tuple(i for i in range(width) if not trending[i]), timed, automatic)
 
@@ -122,17 +132,23 @@ def fit_forecaster(
         forms = [embedding]
         if trend is None and trending.any() and record.length >= _LONG:
             forms.append(dataclasses.replace(embedding, levels=tuple(range(width))))
-        fields = _chosen(record, forms, read, regression, insist=kernel is not None)
+        with one_thread():
+            rule, seasons, rows = _chosen(record, forms, read, regression, kernel is not None)
     else:
-        fields = _at_delay(record, embedding, regression)
-    return Forecaster(
-        **fields,
-        _rounding=(),
-        timed=timed,
-        schema=read.schema,
-        _limits=limits_of(record, fields["levels"]),
-        _input_schema=read.input_schema,
-    )._with_rounding()
+        rule, seasons, rows = _at_delay(record, embedding, regression), None, lags
+    if rule:
+        gaps = np.array([f(read.gaps) for f in (np.min, usual_gap, np.max)]) if timed else None
+        limits = limits_of(record, rule.embedding.levels)
+        rule = dataclasses.replace(rule, limits=limits, gaps=gaps).with_rounding()
+    return Forecaster(rule, seasons, rows, read.schema, read.input_schema, read.bars)
+
+
+def _ignores_the_clocks(read: Series) -> bool:
+    """Whether a series in a time zone, with several rows a day, has no daily or weekly season."""
+    if not (read.later and read.later.zone and read.gaps is None and read.cycles[0] > 1):
+        return False
+    with one_thread():
+        return {*read.cycles[:2]}.isdisjoint(fit_seasons(read).periods)
 
 
 def _check_length(record: Record, delay: int | None) -> None:
@@ -163,8 +179,8 @@ def _latest(record: Record) -> Record:
     return Record(record.rows[rows], record.known[rows], length)
 
 
-def _at_delay(record: Record, embedding: Embedding, regression: Regression) -> dict[str, Any]:
-    """The fields of `fit`'s rule. Its kernel and ridge, refitted without each fold, give σ."""
+def _at_delay(record: Record, embedding: Embedding, regression: Regression) -> Rule:
+    """The rule that `fit` learns. Its kernel and ridge, refitted without each fold, give σ."""
     model = regression(*record.examples(embedding))
     ridge = model.ridge
     centres, weights, nugget = jax.device_get((ridge.x, ridge.weights, ridge.nugget))
@@ -175,88 +191,57 @@ def _at_delay(record: Record, embedding: Embedding, regression: Regression) -> d
     z, y = stretches.record.examples(embedding)
     features, targets = basis.features(z), stretches.record.targets(embedding.lags)
     kept = [stretches.outside(fold, targets) for fold in range(FOLDS)]
-    fits = [least_squares(features[k], y[k], [np.mean(nugget)], [features.shape[1]]) for k in kept]
-    rule = Rule(embedding, basis, basis.weights(np.concatenate(fits)), embedding.lags)
-    return {
-        "_kernel": model.kernel,
-        "inputs": centres,
-        "weights": weights * model.y_scale,
-        "drift": model.y_shift,
-        "shift": model.x_shift,
-        "scale": model.x_scale,
-        "delay": embedding.lags,
-        "levels": embedding.levels,
-        "_spread": stretches.spread(rule),
-    }
+    with one_thread():
+        count = features.shape[1]
+        fits = [least_squares(features[k], y[k], [np.mean(nugget)], [count]) for k in kept]
+        folds = Proposal(embedding, basis, basis.weights(np.concatenate(fits)), embedding.lags)
+        spread = stretches.spread(folds)
+    arrays = centres, weights * model.y_scale, model.y_shift, model.x_shift, model.x_scale
+    return Rule(model.kernel, *arrays, dataclasses.astuple(embedding), spread=spread)
 
 
 def _chosen(
     record: Record, forms: list[Embedding], read: Series, regression: Regression, insist: bool
-) -> dict[str, Any]:
-    """The fields of the best rule, of the kernels on time, or of both.
+) -> tuple[Rule | None, Seasons | None, int]:
+    """The best rule, the kernels on time, or both; and the rows that they read.
 
     A later one of `forms` must beat the first by a wide margin.
     """
-    record, width = _latest(record), record.rows.shape[1]
+    whole, record = record, _latest(record)
     reach = max(lags for lags in LAGS if lags <= max(2, record.length // 4))
     selections = [Selection(Stretches(record, reach, form.levels), form) for form in forms]
     found = [s.best(lambda z, y: regression(z, y).kernel, insist) for s in selections]
     at = int(np.argmin([f.loss + _LEVELS_GAIN * i if f else np.inf for i, f in enumerate(found)]))
     selection, stretches, best = selections[at], selections[at].stretches, found[at]
-    seasonals: tuple[Seasonal, ...] = ()
-    share = 1.0
-    settled = best is not None and (insist or best.loss < _EXACT or selection.is_curved(best))
-    if not forms[0].timed and not settled:
-        runs, inputs = (np.stack(np.split(a, len(a) // record.length)) for a in record[:2])
-        periods = calendar_periods(read.schema.clock)
-        seasonals = tuple(fit_seasonal(runs[..., i], inputs, periods) for i in range(width))
-        lead = -np.inf if best is None else rule_lead(stretches, best.rule, seasonals)
-        tuned = {p for s in seasonals for p in s.periods} - {*periods, *USUAL_PERIODS}
-        lead += _HINDSIGHT * bool(tuned) - _LUCK / len(record.rows)
-        share = 1.0 if lead > _CLOSE else 0.5 if lead > -_CLOSE else 0.0
-    if best is None and share:
-        raise ValueError(TOO_GAPPY)
-    fields = _no_rule(width) if best is None or not share else _fields_of(best.rule, stretches)
-    fields["levels"] = selection.form.levels
-    if share < 1:
-        delay = max(fields["delay"], min(record.length, LONGEST - SPARE))
-        fields |= {"_seasonals": seasonals, "_share": share, "delay": delay}
-    return fields
+    dated = read.days is not None
+    if best and (insist or best.loss < _EXACT or (not dated and selection.is_curved(best))):
+        return _rule_of(best.rule, stretches), None, best.rule.memory
+    seasons = fit_seasons(read._replace(stack=whole.rows.reshape(read.stack.shape)))
+    rows = min(record.length, LONGEST - SPARE)
+    if best is None:
+        return None, seasons, rows
+    known = np.concatenate(seasons.known(read))[-len(record.rows) :]
+    tuned = {*seasons.periods} - {*read.cycles, *USUAL_PERIODS}
+    lead = rule_lead(stretches, best.rule, seasons, known)
+    lead += _HINDSIGHT * bool(tuned) - _LUCK / len(record.rows)
+    if lead <= -_CLOSE:
+        return None, seasons, rows
+    rule, memory = _rule_of(best.rule, stretches), best.rule.memory
+    return (rule, None, memory) if lead > _CLOSE else (rule, seasons, max(memory, rows))
 
 
-def _no_rule(width: int) -> dict[str, Any]:
-    return {
-        "_kernel": Dictionary([kernels.Linear()]),
-        "inputs": np.zeros((1, width)),
-        "weights": np.zeros((1, width)),
-        "drift": np.zeros(width),
-        "shift": np.zeros(width),
-        "scale": np.ones(width),
-        "delay": 1,
-        "_lags": 1,
-    }
-
-
-def _fields_of(rule: Rule, stretches: Stretches) -> dict[str, Any]:
-    basis = rule.basis
-    polynomial, weights = np.split(rule.weights[-1], [basis.monomials])
-    if basis.kernel is None:
-        weights = np.zeros((len(basis.centres), polynomial.shape[1]))
-    kernel = basis.kernel
-    if not isinstance(kernel, Dictionary):
+def _rule_of(proposal: Proposal, stretches: Stretches) -> Rule:
+    basis, kernel = proposal.basis, proposal.basis.kernel
+    polynomial, weights = np.split(proposal.weights[-1], [basis.monomials])
+    if isinstance(kernel, float):
         with in_float64():
-            kernel = jax.device_get(Dictionary([kernels.Gaussian(kernel or 1.0)]))
-    return {
-        "_kernel": kernel,
-        "inputs": basis.centres,
-        "weights": weights,
-        "drift": polynomial[0],
-        "shift": basis.shift,
-        "scale": basis.scale,
-        "delay": rule.memory,
-        "_polynomial": polynomial * (np.arange(len(polynomial)) > 0)[:, None],
-        "_noise": rule.noise,
-        "_spread": stretches.spread(rule),
-        "_degree": basis.degree,
-        "_lags": rule.embedding.lags,
-    }
+            kernel = jax.device_get(Dictionary([kernels.Gaussian(kernel)]))
+    return Rule(
+        kernel,
+        *(basis.centres, weights, polynomial[0], basis.shift, basis.scale),
+        form=dataclasses.astuple(proposal.embedding),
+        degree=basis.degree,
+        polynomial=polynomial * (np.arange(len(polynomial)) > 0)[:, None],
+        noise=proposal.noise,
+        spread=stretches.spread(proposal),
+    )

@@ -68,8 +68,8 @@ class Dynamics:
         history: Float[Any, "n rows d"],
         known: Float[Any, "n rows+steps e"],
         kicks: Float[Any, "n steps d"] | None = None,
-    ) -> tuple[Float[Any, "n steps d"], Bool[Any, " steps"]]:
-        """The rows after `history`, each moved by its kick; and the steps that met a limit."""
+    ) -> tuple[Float[Any, "n 1+steps d"], Bool[Any, " steps"]]:
+        """The last row and those after it, each moved by its kick; and the steps at a limit."""
         xp, lags, rows = self.xp, self.embedding.lags, history.shape[1]
         start = history if rows == lags else self._followed(history, known)
         reach = self._reach(start)
@@ -82,7 +82,7 @@ class Dynamics:
             return xp.concatenate([window[:, 1:], row[:, None]], axis=1), (row, held.any())
 
         ahead, held = self._scan(step, start, known.shape[1] - rows)[1]
-        return ahead.swapaxes(0, 1), held
+        return xp.concatenate([start[:, -1:], ahead.swapaxes(0, 1)], axis=1), held
 
     def slopes(self, windows: Float[Any, "n lags d"], known: Any) -> tuple[Any, Any]:
         """The next rows, and their derivatives in the windows, (n, d, lags·d)."""

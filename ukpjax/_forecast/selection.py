@@ -11,8 +11,8 @@ from ukpjax._flows.units import shift_and_scale
 from ukpjax._forecast.bases import Basis, least_squares, monomial_count, spread_out
 from ukpjax._forecast.delays import Embedding, Record
 from ukpjax._forecast.denoising import denoised, roughness, smoothed
-from ukpjax._forecast.seasons import LONGEST, Seasonal
-from ukpjax._forecast.stretches import FOLDS, Rule, Stretches, loss
+from ukpjax._forecast.seasons import LONGEST, Seasons
+from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches, loss
 from ukpjax.kernels import Dictionary
 
 LAGS = (1, 2, 3, 4, 6, 9, 13, 18, 25, 36, 53)
@@ -36,7 +36,7 @@ Learner = Callable[[np.ndarray, np.ndarray], Dictionary]
 
 class Scored(NamedTuple):
     loss: float
-    rule: Rule
+    rule: Proposal
     ridge: float = 0.0
 
 
@@ -145,7 +145,7 @@ class Selection:
         kept = [stretches.outside(fold, targets) for fold in folds]
         fits = [least_squares(features[k], y[k], ridges * k.sum(), counts) for k in kept]
         weights = np.stack([basis.weights(fit) for fit in fits])
-        rule = Rule(embedding, basis, weights, embedding.lags)
+        rule = Proposal(embedding, basis, weights, embedding.lags)
         losses = stretches.losses(rule, weights[:FOLDS], folds[:FOLDS])
         # Of rules that tie, that with the largest ridge is the safest where no data have been.
         tied = np.flatnonzero(losses <= losses.min() + _TIE * abs(losses.min()))
@@ -157,7 +157,7 @@ class Selection:
         rule = dataclasses.replace(rule, basis=basis, weights=weights[:, best])
         return Scored(losses[best], rule, ridges[ridge])
 
-    def _learned(self, rule: Rule, learn: Learner) -> Scored:
+    def _learned(self, rule: Proposal, learn: Learner) -> Scored:
         """With a kernel learned on what the rule's polynomial leaves."""
         z, y = self.stretches.record.examples(rule.embedding)
         basis = dataclasses.replace(rule.basis, kernel=None)
@@ -170,7 +170,7 @@ class Selection:
         )
         return self._tuned(rule.embedding, basis, range(FOLDS + 1))
 
-    def _denoised(self, rule: Rule) -> Iterator[Scored]:
+    def _denoised(self, rule: Proposal) -> Iterator[Scored]:
         """Rules on few lags of the true states, if the errors of `rule` look like noise."""
         stretches, record = self.stretches, self.stretches.record
         width = record.rows.shape[1]
@@ -218,18 +218,17 @@ def _basis(
     shift, scale = shift_and_scale(z)
     scale = np.where(scale > 0, scale, np.inf)
     z = (z - shift) / scale
-    if lengthscale is None:  # These corners get no weight, but still show which columns vary.
-        return Basis(shift, scale, degree, None, np.stack([z.min(axis=0), z.max(axis=0)]))
+    if lengthscale is None:
+        return Basis(shift, scale, degree, None, z[:0])
     return Basis(shift, scale, degree, lengthscale * z.shape[1] ** 0.5, spread_out(z, centres))
 
 
-def rule_lead(stretches: Stretches, rule: Rule, seasonals: Sequence[Seasonal]) -> float:
+def rule_lead(stretches: Stretches, rule: Proposal, seasons: Seasons, known: np.ndarray) -> float:
     """How far the rule's loss is below that of the kernels on time, over the later folds."""
     origins, steps = stretches.origins(6, stretches.horizon)[FOLDS // 2 :], stretches.horizon
     ours = stretches.errors(rule, rule.weights[FOLDS // 2 : FOLDS], origins, steps)
     before = min(LONGEST // 2, stretches.record.length)
-    rows, inputs = stretches.filled.around(origins.ravel(), before, steps)
-    ahead: Any = [s.ahead(rows[:, :before, i], inputs)[0] for i, s in enumerate(seasonals)]
+    rows, known = stretches.filled._replace(known=known).around(origins.ravel(), before, steps)
     truth = stretches.record.around(origins.ravel(), 0, steps)[0]
-    theirs = (np.stack(ahead, axis=2) - truth) / stretches.unit
+    theirs = (seasons.ahead(rows[:, :before], known)[0] - truth) / stretches.unit
     return float(loss(theirs).mean() - loss(ours).mean())

@@ -22,7 +22,7 @@ _WORST = 2.0  # An error of more standard deviations is no worse: the forecast i
 
 
 @dataclasses.dataclass(frozen=True)
-class Rule:
+class Proposal:
     """A fitted rule on the host. It reads `memory` rows, and `noise` is as in `Dynamics`.
 
     `weights[i]` was fitted without fold i, and the last on everything.
@@ -41,11 +41,13 @@ class Stretches:
     def __init__(self, record: Record, reach: int, levels: tuple[int, ...]) -> None:
         self.record, self.filled, self.reach = record, record.filled(), reach
         self.limits, self.unit = limits_of(record, levels), record.unit
-        starts = np.flatnonzero(np.arange(len(record.rows)) % record.length >= reach)
+        self._begun = record.begun()
+        starts = np.flatnonzero(self._begun.reshape(-1, record.length).cumsum(axis=1) >= reach)
+        starts = starts if len(starts) >= FOLDS else np.arange(len(record.rows))
         parts = np.array_split(starts, FOLDS)
         self._firsts = [part[0] for part in parts[1:]]
         self.horizon = max(1, min(128, len(parts[-1]) // 2, (record.length - reach) // 2))
-        self._parts, self._begun = parts, record.begun()
+        self._parts = parts
 
     def origins(self, count: int, horizon: int = 1) -> Int[np.ndarray, "folds count"]:
         """Evenly spaced rows of each fold, whose next `horizon` rows lie in it."""
@@ -58,7 +60,7 @@ class Stretches:
         return kept | ~kept.any()
 
     def errors(
-        self, rule: Rule, weights: Any, origins: Int[np.ndarray, "c m"], steps: int
+        self, rule: Proposal, weights: Any, origins: Int[np.ndarray, "c m"], steps: int
     ) -> Float[np.ndarray, "c m steps d"]:
         """Those of each of `weights` from its own origins, in standard deviations.
 
@@ -68,13 +70,14 @@ class Stretches:
         history = self.filled.around(origins.ravel(), rule.memory, 0)[0]
         change = partial(rule.basis.changes, weights)
         ahead = Dynamics(rule.embedding, change, self.limits, rule.noise).ahead(history, known)[0]
+        ahead = ahead[:, 1:]
         with np.errstate(over="ignore"):
             errors = (np.nan_to_num(ahead, nan=np.inf) - rows[:, rule.memory :]) / self.unit
         errors[~self._begun[origins.ravel()]] = np.nan
         return errors.clip(-1e100, 1e100).reshape(*origins.shape, steps, -1)
 
     def losses(
-        self, rule: Rule, weights: Float[np.ndarray, "folds c m d"], folds: Sequence[int]
+        self, rule: Proposal, weights: Float[np.ndarray, "folds c m d"], folds: Sequence[int]
     ) -> Float[np.ndarray, " c"]:
         """The `loss` of each of c rules, whose weights were fitted without each of `folds`."""
         origins = self.origins(_ORIGINS // 2, self.horizon)[list(folds)]
@@ -82,7 +85,7 @@ class Stretches:
         errors = self.errors(rule, np.concatenate(weights), origins, self.horizon)
         return loss(errors).reshape(*weights.shape[:2], -1).mean(axis=(0, 2))
 
-    def spread(self, rule: Rule) -> Float[np.ndarray, "knots d"]:
+    def spread(self, rule: Proposal) -> Float[np.ndarray, "knots d"]:
         """The log of each variable's σ at the knots: 90% of held-out errors lie within 1.645 σ.
 
         Past the longest held-out forecast it goes on growing as it last did: a level's error at
@@ -127,8 +130,8 @@ def _extended(knots: np.ndarray, logs: np.ndarray, level: bool) -> Float[np.ndar
     return np.interp(_KNOTS, knots, logs) + added
 
 
-def spread_at(spread: Float[Any, "knots d"], steps: int, xp: Any) -> Float[Any, "steps d"]:
-    """σ at each of the first `steps` horizons."""
-    place = np.minimum(2 * np.log2(np.arange(1, steps + 1)), len(_KNOTS) - 1.001)
-    below, share = place.astype(int), place[:, None] % 1
+def spread_at(spread: Float[Any, "knots d"], horizons: Any, xp: Any) -> Float[Any, "... d"]:
+    """σ so many steps ahead."""
+    place = np.minimum(2 * np.log2(np.maximum(horizons, 1)), len(_KNOTS) - 1.001)
+    below, share = place.astype(int), place[..., None] % 1
     return xp.exp(spread[below] * (1 - share) + spread[below + 1] * share)

@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 
 from ukpjax._door.alignment import folded
+from ukpjax._door.spellings import from_text
 from ukpjax._readers import check_expansion, layout, named
-from ukpjax._readers.kinds import UNORDERED, dates, kind_of, levels
+from ukpjax._readers.kinds import UNORDERED, kind_of, levels
 from ukpjax._readers.layout import Row, kind
 
 _BATCH_CHARACTERS, _ROW_CHARACTERS, _COLUMNS = 2**21, 2**24, 10**6
@@ -119,7 +120,7 @@ class Table:
             others = {
                 j: levels(cells[:, j], j in self.classes)
                 if kind == "category"
-                else dates(cells[:, j], kind)
+                else from_text(cells[:, j], kind)
                 for j, kind in kinds.items()
                 if kind != "number"
             }

@@ -1,8 +1,10 @@
 """`ukpjax forecast`: learn from the series in a table, and write the rows to come."""
 
 import argparse
+import datetime
 import re
 import sys
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +12,17 @@ import jax
 import numpy as np
 
 import ukpjax
+from ukpjax._door.calendars import Dates, calendar_of
+from ukpjax._door.columns import from_array
+from ukpjax._door.dates import HEADING, as_dates, dates_among, in_order, is_heading
+from ukpjax._door.spellings import are_years
 from ukpjax._readers.columns import feature_columns
 from ukpjax._readers.tables import Table
 from ukpjax.cli import _files, _options
 
 _DETAILS = """\
-Each numeric column is a variable, and a column of dates or years orders the rows.
-Dates and values may be missing. The result is CSV with a row for each step: its date,
+Each numeric column is a variable, and a column of dates or times orders the rows.
+Dates may be irregular and values missing. The result is CSV with a row for each step: its date,
 then mean and std. 90% of measurements should lie within 1.645 std of the mean.
 
 With --inputs, the table goes on past the last measurement, with only the dates and
@@ -25,8 +31,6 @@ the inputs filled in.
 examples:
   ukpjax forecast sales.csv --steps 12
   ukpjax forecast load.csv --target load --inputs temperature --figure load.png"""
-
-_CLOCK = re.compile(r"(?i)years?|time|t|step")  # Numbers by these names count the rows.
 
 
 def register(commands: Any) -> None:
@@ -45,8 +49,9 @@ def register(commands: Any) -> None:
     add("--target", **names, help="the columns to forecast (default: all that hold measurements)")
     add("--inputs", **names, help="columns that drive the series and are known in advance")
     add("--drop", **names, help="leave these columns out")
-    add("--time", metavar="COLUMN", help="dates, years or a count (default: the dates or years)")
+    add("--time", metavar="COLUMN", help="dates or numbers (default: found by their heading)")
     add("--delay", type=_options.count, help="rows that the rule sees (default: chosen)")
+    add("--no-robust", dest="robust", action="store_false", help="keep even a lone slip")
     add("--seed", type=_options.seed, default=0, help="of the batches (default: 0)")
     add("-o", "--output", type=Path, metavar="CSV", help="default: standard output")
     add("--figure", type=Path, metavar="IMAGE", help="also draw the forecast")
@@ -59,7 +64,7 @@ def run(args: argparse.Namespace) -> None:
     if args.figure:
         _files.check_figure(args.figure)
     table = _options.open_table(args.table, args)
-    series, inputs, stride = _read(table, args)
+    series, inputs, heading = _read(table, args)
     measured = np.flatnonzero(series.notna().any(axis=1))
     end = measured[-1] + 1 if len(measured) else len(series)
     steps = args.steps or (len(series) - end if inputs is not None else 0) or 1
@@ -70,17 +75,21 @@ def run(args: argparse.Namespace) -> None:
         )
     past = series.iloc[:end]
     known = [None if inputs is None else inputs.iloc[:rows] for rows in (end, end + steps)]
+    warnings.filterwarnings("ignore", "`history` holds")  # The fit has said so.
     with _files.blamed(args.table):
+        delay: Any = args.delay or "auto"
         key = jax.random.key(args.seed)
-        model = ukpjax.fit_forecaster(past, key=key, delay=args.delay or "auto", inputs=known[0])
+        model = ukpjax.fit_forecaster(
+            past, key=key, delay=delay, robust=args.robust, inputs=known[0]
+        )
+        later = series.index[end : end + steps]
+        times = later if model.timed and len(later) == steps else None
         mean, std = model.forecast(
-            past, steps=steps, inputs=known[1], return_std=True, as_frame=True
+            past, steps=steps, times=times, inputs=known[1], return_std=True, as_frame=True
         )
     for line in model.formula().split("\n"):
         print(f"note: {_files.printable(line)}", file=sys.stderr)
-    if stride:
-        mean.index = std.index = (past.index[-1] + stride * mean.index).rename(past.index.name)
-    header = [mean.index.name, *_files.moment_columns([*mean.columns])]
+    header = [heading or "step", *_files.moment_columns([*mean.columns])]
     values = np.stack([mean, std], axis=2).reshape(steps, -1).tolist()
     rows = [[when, *row] for when, row in zip(mean.index.astype(str), values, strict=True)]
     _files.write_csv(args.output, [header, *rows])
@@ -95,11 +104,16 @@ def run(args: argparse.Namespace) -> None:
 _steps = _options.bounded(int, lambda n: 1 <= n <= 100_000, "a whole number from 1 to 100,000")
 
 
-def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, int | None]:
-    """The variables and the inputs, oldest row first; and the step of a clock that counts."""
-    inputs, dropped = (_options.named_columns(table, names) for names in (args.inputs, args.drop))
-    targets = _options.named_columns(table, args.target)
-    clock = _clock(table, args, [i for i in table.names if i not in {*inputs, *dropped, *targets}])
+def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, str | None]:
+    """The variables and the inputs, oldest row first; and the heading of their times."""
+    import pandas as pd
+
+    inputs, dropped, targets = (
+        _options.named_columns(table, names) for names in (args.inputs, args.drop, args.target)
+    )
+    dates, clock = _times(
+        table, args, [i for i in table.names if i not in {*inputs, *dropped, *targets}]
+    )
     targets = targets or feature_columns(
         table, exclude=[*clock, *inputs, *dropped], flag="--target"
     )
@@ -113,47 +127,62 @@ def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, int | None]
                 f"{table.path}: column {table.names[column]!r} holds text or dates, but targets "
                 "and inputs must be numbers. Give each category its own column of 0 and 1."
             )
-    frame, stride = table.read(targets + inputs + clock, gaps=True), None
-    if clock:
-        frame, when = frame.iloc[:, :-1], frame.iloc[:, -1]
-        if when.isna().any() or when.duplicated().any():
-            fault = "a gap" if when.isna().any() else f"{when[when.duplicated()].iloc[0]} twice"
-            raise ValueError(
-                f"{table.path}: column {when.name!r} has {fault}. Give each row its own."
-            )
-        frame = frame.set_index(when).sort_index()
-        if when.dtype.kind != "M":
-            frame, stride = _counted(frame, table)
-            added = ~frame.index.isin(when)  # As between dates, inputs go in straight lines.
-            frame.iloc[added, len(targets) :] = frame.interpolate().iloc[added, len(targets) :]
-    return frame.iloc[:, : len(targets)], frame.iloc[:, len(targets) :] if inputs else None, stride
+    frame, heading = table.read(targets + inputs, gaps=True), None
+    if dates:
+        with _files.blamed(table.path):
+            order = in_order(dates, " and ".join(dates.headings))
+        heading, labels = dates.labels().name or "time", dates.labels()
+        if dates.zone:  # Each keeps its own offset.
+            shifts = (dates.wall - dates.values).astype("m8[s]").tolist()
+            zones = map(datetime.timezone, shifts)
+            labels = pd.Index([*map(pd.Timestamp.tz_convert, labels, zones)], object)
+        frame = frame.set_index(labels.rename("time")).iloc[order]
+    return frame.iloc[:, : len(targets)], frame.iloc[:, len(targets) :] if inputs else None, heading
 
 
-def _clock(table: Table, args: argparse.Namespace, free: list[int]) -> list[int]:
-    """The column that orders the rows, if there is one."""
-    if args.time:
-        return _options.named_columns(table, [args.time])[:1]
+def _times(table: Table, args: argparse.Namespace, free: list[int]) -> tuple[Any, list[int]]:
+    """The rows' times, if they have any, and the columns that tell them."""
+    free = _options.named_columns(table, [args.time]) if args.time else free
     kinds = table.kinds(free) if free else {}
-    found = [i for i in free if kinds[i] in ("dmy", "mdy", "date")]
-    if not found and len(table.names) > 1:
-        found = [i for i in free if kinds[i] == "number" and _CLOCK.fullmatch(table.names[i])]
-    if len(found) > 1:
-        raise ValueError(
-            f"{table.path}: any of {[table.names[i] for i in found]} could order the rows. Name "
-            "one with --time, or --drop the others."
+    text, first = [i for i in free if kinds[i] != "number"], min(table.names)
+    clocks = [i for i in free if args.time or i in (first, *text) or is_heading(table.names[i])]
+    if not clocks or len(table.names) == 1:
+        return None, []
+    names = [table.names[i] or "date" * (i in text) for i in clocks]
+    columns = [
+        from_array(
+            np.array(table.labels(i), object)
+            if i in text
+            else table.read([i], gaps=True).to_numpy()[:, 0]
         )
-    return found
+        for i in clocks
+    ]
+    with _files.blamed(table.path):
+        dates, used = dates_among(
+            dict(zip(names, columns, strict=True)), table.path.name, args.date_order
+        )
+        if dates is None and (args.time or first in clocks):  # Its heading says nothing.
+            own = as_dates(columns[0], names[0], names[0], args.date_order)
+            if own and (args.time or _is_clock(own)):
+                dates, used = own._replace(headings=(names[0],)), names[:1]
+    for i in [] if dates else clocks:
+        cells = table.head[:, i]
+        numbered = i in text and len({*cells}) > len(cells) / 2 and re.search(r"\d", cells[0])
+        if args.time or numbered or HEADING.fullmatch(table.names[i]):
+            raise ValueError(
+                f"{table.path}: column {table.names[i]!r} seems to hold times, such as "
+                f"{cells[0]!r}, but they give the rows no order. Write them as 2024-03-31, or "
+                "--drop it to take the rows as they come."
+            )
+    return dates, [i for i, name in zip(clocks, names, strict=True) if name in used]
 
 
-def _counted(frame: Any, table: Table) -> tuple[Any, int]:
-    """With a row for every count of a clock such as the year, and the step between those."""
-    index = frame.index
-    if index.dtype.kind == "f" and len(index) > 1 and not (index % 1).any():
-        index = index.astype(np.int64)
-        stride = int(np.gcd.reduce(np.diff(index)))
-        if (index[-1] - index[0]) / stride < 2 * len(index):
-            return frame.set_index(index).reindex(range(index[0], index[-1] + 1, stride)), stride
-    raise ValueError(
-        f"{table.path}: column {index.name!r} holds neither dates nor evenly spaced whole numbers. "
-        "--drop it to take the rows as equal steps."
-    )
+def _is_clock(dates: Dates) -> bool:
+    """Whether a first column is evenly spaced, and does not just number the rows."""
+    values = np.sort(dates.values)
+    if dates.kind == "dates" or not np.isfinite(values).all():
+        return dates.kind == "dates"
+    calendar = calendar_of(Dates(values, values))
+    in_turn = (np.diff(dates.values) > 0).all() or (np.diff(dates.values) < 0).all()
+    counts = calendar and calendar.size == 1 and not are_years(values)
+    return bool(calendar and in_turn and not counts and calendar.skipped < len(values) / 10)

@@ -16,7 +16,8 @@ from ukpjax._flows.spread import Spread
 from ukpjax._flows.step import FlowState
 from ukpjax._flows.training import Learned
 from ukpjax._forecast.forecasting import Forecaster
-from ukpjax._forecast.seasons import Seasonal
+from ukpjax._forecast.rules import Rule
+from ukpjax._forecast.seasons import Seasonal, Seasons
 from ukpjax._regression.classifier import Classifier
 from ukpjax._regression.encoding import Encoding
 from ukpjax._regression.model import Candidate, Model
@@ -57,9 +58,11 @@ CLASSES: dict[str, type] = {
     "Projected": kernels.Projected,
     "RationalQuadratic": kernels.RationalQuadratic,
     "Reference": Reference,
+    "Rule": Rule,
     "Schema": Schema,
     "Spread": Spread,
     "Seasonal": Seasonal,
+    "Seasons": Seasons,
     "Sum": kernels.Sum,
     "Triangular": kernels.Triangular,
     "Warped": kernels.Warped,
