@@ -99,6 +99,13 @@ def gaussian_process(split: Split) -> Scores:
     return score(split, *model.predict(split.x_test, return_std=True))
 
 
+def logistic(split: Split) -> Scores:
+    """scikit-learn's logistic regression on standardised data."""
+    from sklearn.linear_model import LogisticRegression
+
+    return _tested(LogisticRegression(max_iter=1000), _standardised(split))
+
+
 def multiple_kernel_ridge(split: Split, seed: int, draws: int) -> Scores:
     """himalaya's random search over the weights of fixed kernels, by 5-fold cross-validation."""
     from himalaya.kernel_ridge import MultipleKernelRidgeCV

@@ -14,7 +14,7 @@ from experiments.learn import methods
 from experiments.shared import datasets
 from experiments.shared.datasets import Split
 
-Method = Literal["fit", "release", "catboost", "lightgbm", "xrfm", "gp", "himalaya"]
+Method = Literal["fit", "release", "catboost", "lightgbm", "xrfm", "gp", "himalaya", "logistic"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ def run(config: Config, out: Output) -> dict[str, Any]:
     for name in config.sets:
         folds = [_fold(config, out, name, fold, runs) for fold in range(config.folds)]
         row = results[name] = {"folds": folds}
-        for measure in ("rmse", "log_loss", "coverage", "quartiles", "terms"):
+        for measure in ("rmse", "log_loss", "accuracy", "coverage", "quartiles", "terms"):
             having = [method for method, scores in folds[0].items() if measure in scores]
             if means := {m: np.mean([fold[m][measure] for fold in folds], axis=0) for m in having}:
                 row[measure] = means
@@ -64,6 +64,7 @@ def _fold(
         "lightgbm": (partial(methods.lightgbm, seed=seed), []),
         "xrfm": (partial(methods.xrfm, seed=seed), []),
         "gp": (methods.gaussian_process, []),
+        "logistic": (methods.logistic, []),
         "himalaya": (
             partial(methods.multiple_kernel_ridge, seed=seed, draws=config.himalaya_draws),
             ["himalaya_draws"],

@@ -28,6 +28,11 @@ _TABLES = {
     "titanic": "carData TitanicSurvival survived",
     "chile": "carData Chile vote",
     "diamonds": "ggplot2 diamonds price",
+    "glass": "MASS fgl type",
+    "olives": "dslabs olive area region",
+    "athletes": "DAAG ais sport",
+    "leaves": "DAAG leafshape location latitude",
+    "oils": "modeldata oils class",
     # Those that defaults may be chosen on.
     "wages": "carData SLID wages",
     "income": "openintro acs12 income",
@@ -143,6 +148,13 @@ def table(name: str) -> tuple[Any, np.ndarray]:
     return x, np.unique(y, return_inverse=True)[1] if y.dtype == object else y.astype(float)
 
 
+def ecoli(folder: str | Path) -> Data:
+    """UCI's 336 proteins, from ``folder/ecoli.csv``: seven numbers and a class, with no header."""
+    path = _existing(Path(folder, "ecoli.csv"), "Save UCI's ecoli table there, without its names")
+    rows = np.random.default_rng(0).permutation(np.loadtxt(path, str, delimiter=","))
+    return rows[:, :-1].astype(float), np.unique(rows[:, -1], return_inverse=True)[1]
+
+
 def uci(name: str, folder: str | Path) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """``(x, y, fold)`` from ``folder/name.csv.gz``; a row is tested in its ``fold``, 0 to 9."""
     path = _existing(
@@ -157,11 +169,12 @@ def uci(name: str, folder: str | Path) -> tuple[np.ndarray, np.ndarray, np.ndarr
 def regression(name: str, fold: int, folder: str | Path) -> Split:
     """One of ten folds of a UCI set, or of a ``packaged`` one, which reads no folder.
 
-    A ``table`` has three folds.
+    A ``table`` has three folds, as has UCI's ecoli. Of many classes, each is spread over them.
     """
-    if name in _TABLES:
-        x, y = table(name)
-        folds = np.arange(len(y)) % 3
+    if name in _TABLES or name == "ecoli":
+        x, y = ecoli(folder) if name == "ecoli" else table(name)
+        many = y.dtype.kind == "i" and y.max() >= 5
+        folds = (np.argsort(np.argsort(y, kind="stable")) if many else np.arange(len(y))) % 3
     elif data := packaged(name):
         x, y = data
         folds = np.random.default_rng(0).permutation(len(y)) % 10
