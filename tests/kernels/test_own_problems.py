@@ -56,6 +56,19 @@ def test_measured_applies_an_operator_to_each_argument(kernel, profile, x64):
     np.testing.assert_array_equal(constant_at(2.0 * measured, ROWS), [1, 0, 3] * 3)
 
 
+def test_measured_takes_operators_that_look_elsewhere_and_many_columns():
+    def jump(f, x):
+        return jax.vmap(f)(x[None] + jnp.array([[0.5], [0.0]])) @ jnp.array([1.0, -1.0])
+
+    plain, x = K.Gaussian(), POINTS[:4]
+    gram = K.Measured(plain, [OPERATORS[0], jump])(np.c_[x, np.ones(4)], np.c_[x, np.zeros(4)])
+    np.testing.assert_allclose(gram, plain(x + 0.5, x) - plain(x), atol=1e-6)
+    x = RNG.normal(size=(3, 5))
+    t, laplacian = np.square(x[:, None] - x).sum(axis=2), K.Measured(plain, OPERATORS[2:])
+    expected = ((t - 5) ** 2 - 4 * t + 10 + 6 * (t - 5) + 9) * np.exp(-t / 2)
+    np.testing.assert_allclose(laplacian(np.c_[x, np.zeros(3)]), expected, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("kernel", "operators"),
     [
@@ -80,6 +93,9 @@ def test_measured_takes_a_smooth_function_and_is_stored_with_a_template():
         loaded(ROWS)
     with pytest.raises(ValueError, match=r"operators\[0\]` gives shape \(2,\)"):
         K.Measured(K.Gaussian(), [lambda f, x: jax.grad(f)(x)])(ROWS[:1])
+    for curved in (lambda f, x: f(x) - 1, lambda f, x: f(x) * jax.grad(f)(x)[0]):
+        with pytest.raises(ValueError, match=r"operators\[1\]` is not linear"):
+            K.Measured(K.Gaussian(), [OPERATORS[0], curved])(rows)
 
 
 @pytest.mark.parametrize(
