@@ -3,12 +3,15 @@
 ifeq ($(origin PYTHON),command line)
 needs =
 TPU_PYTHON = $(PYTHON)
+GPU_PYTHON = $(PYTHON)
 else
 PYTHON := .venv/bin/python
 needs = .venv/.has-$(1)
-# libtpu stays out of .venv, where every JAX process would load it.
+# libtpu and CUDA stay out of .venv, where every JAX process would load them.
 TPU_PYTHON = $(VENVS)tpu/bin/python
 TPU_READY = $(VENVS)tpu/.ready
+GPU_PYTHON = $(VENVS)gpu/bin/python
+GPU_READY = $(VENVS)gpu/.ready
 endif
 
 VENVS = .venv-
@@ -32,7 +35,7 @@ EXPERIMENTS = $(sort $(wildcard configs/*.toml configs/compare/*.toml configs/le
 BENCHMARKS = $(sort $(wildcard configs/bench/*.toml))
 
 .PHONY: help demo test test-floors test-newest lint bench experiment experiments api
-.PHONY: device-check lower compile-tpu
+.PHONY: device-check lower compile-gpu compile-tpu
 .PRECIOUS: .venv/.has-%
 
 help:
@@ -41,6 +44,7 @@ help:
 	@echo "make test-floors                        the tests, on the oldest versions allowed"
 	@echo "make test-newest                        the tests, on the newest JAX and Python 3.13"
 	@echo "make device-check                       check and time each main job on this device"
+	@echo "make compile-gpu                        compile each main job for an H100, without one"
 	@echo "make compile-tpu                        compile each main job for a TPU, without one"
 	@echo "make lower                              lower each main job for TPU and CUDA"
 	@echo "make lint                               ruff and mypy"
@@ -63,6 +67,9 @@ test-floors test-newest: test-%: $(VENVS)%/.ready
 
 device-check: $(call needs,runtime)
 	@$(PYTHON) -m experiments.devices.check $(JOBS)
+
+compile-gpu: $(GPU_READY)
+	$(OFFLINE) $(GPU_PYTHON) -m experiments.devices.cross_compile --gpu $(JOBS)
 
 compile-tpu: $(TPU_READY)
 	$(OFFLINE) $(TPU_PYTHON) -m experiments.devices.cross_compile $(JOBS)
@@ -108,7 +115,10 @@ $(VENVS)newest/.ready:
 	$(NEWEST_PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) --upgrade --upgrade-strategy eager --editable ".[test]"
 
-$(VENVS)tpu/.ready: pyproject.toml
+# The description of the H100 is written for this release of XLA.
+$(VENVS)gpu/.ready: ACCELERATED = ".[cuda]" jax==0.10.2
+$(VENVS)tpu/.ready: ACCELERATED = ".[tpu]"
+$(VENVS)gpu/.ready $(VENVS)tpu/.ready: pyproject.toml
 	python3 -m venv $(@D)
-	$(@D)/bin/python $(INSTALL) --editable ".[tpu]"
+	$(@D)/bin/python $(INSTALL) --editable $(ACCELERATED)
 	@touch $@

@@ -15,6 +15,7 @@ from ukpjax._linalg.devices import assuming
 from ukpjax._linalg.separation import squared_separation
 from ukpjax._linalg.tiles import Tiling
 from ukpjax.kernels._gram import Gram
+from ukpjax.solvers import Cholesky, Eigh
 
 X = jax.ShapeDtypeStruct((260, 6), np.float32)
 STACK = jax.ShapeDtypeStruct((3, 260, 6), np.float32)
@@ -149,3 +150,14 @@ def test_batched_eigen_solves_give_near_pairs_under_jit(lam):
     reps = np.stack([a, oracles.nearby(a, 3e-3), oracles.nearby(a, 5e-4)])
     found = jax.jit(lambda x, lam: ukpjax.pairwise(x, lam=lam, method="eigh"))(reps, lam)
     np.testing.assert_allclose(found[0, 1:], [oracles.distance(a, b, lam) for b in reps[1:]], 1e-3)
+
+
+def test_a_gpus_eigen_solve_gives_no_more_cause_for_a_retry_than_cholesky():
+    gram = Gram(kernels.Gaussian(), oracles.normalized(oracles.layer(64, 6, 0)), np.full(64, 1 / 8))
+
+    def rounding(solver, gram):
+        factored = solver(gram, 1e-3)
+        return factored.rounding(factored.smoother(), gram.diagonal().sum())
+
+    by_eigh, by_cholesky = (jax.jit(partial(rounding, s))(gram) for s in (Eigh(), Cholesky()))
+    assert by_eigh == pytest.approx(by_cholesky, rel=0.05)

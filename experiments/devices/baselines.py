@@ -1,4 +1,4 @@
-"""Each main job as its textbook has it, in plain JAX on the same device."""
+"""Each main job as its textbook has it, in plain JAX or PyTorch on the same device."""
 
 import itertools
 from collections.abc import Callable
@@ -74,3 +74,16 @@ def ridge(x: jax.Array, y: jax.Array, queries: jax.Array, nugget: float) -> Any:
     cross = _gaussian(x, queries)
     explained = jnp.square(solve_triangular(lower, cross, lower=True)).sum(axis=0)
     return cross.T @ cho_solve((lower, True), y), jnp.sqrt(1 - explained)
+
+
+def in_torch(torch: Any, a: Any, b: Any, lam: float) -> Any:
+    """The squared distance between two tensors."""
+
+    def smoother(x: Any) -> Any:
+        x = x - x.mean(0)
+        x = x / x.square().sum(1).mean().sqrt()
+        norms = x.square().sum(1)
+        gram = torch.exp(x @ x.T - norms[:, None] / 2 - norms / 2)
+        return torch.linalg.solve(gram + len(x) * lam * torch.eye(len(x), device=x.device), gram)
+
+    return (smoother(a) - smoother(b)).square().sum()

@@ -18,6 +18,7 @@ import numpy as np
 from experiments.bench.timing import first_and_warm
 from experiments.devices import report
 from experiments.devices.jobs import JOBS, ROWS, parse_arguments
+from ukpjax._linalg.programs import recording
 
 _OUT_OF_TIME = "not run: out of time"
 
@@ -31,6 +32,7 @@ class _Line:
     urgency: int
     limit: float | None = None
     size: str = ""
+    device: str = ""
     error: float = math.nan
     first: float = math.nan
     warm: float = math.nan
@@ -40,7 +42,7 @@ class _Line:
     def failed(self) -> bool:
         if self.verdict == _OUT_OF_TIME:
             return self.urgency == 0
-        return self.limit is not None and self.verdict != "ok"
+        return self.limit is not None and self.verdict not in ("ok", report.SKIPPED)
 
 
 def relative_error(found: Any, expected: Any) -> float:
@@ -50,6 +52,15 @@ def relative_error(found: Any, expected: Any) -> float:
         difference = np.asarray(a, np.float64).reshape(np.shape(b)) - b
         errors.append(np.linalg.norm(difference) / np.linalg.norm(b))
     return float(np.max(errors))
+
+
+def _ran_on(devices: list[Any], result: Any) -> str:
+    """The devices that ran the library's programs, or else those that hold a baseline's result."""
+    leaves = [] if devices else jax.tree.leaves(result)
+    devices = devices or [d for x in leaves if isinstance(x, jax.Array) for d in x.devices()]
+    names = {f"{device.device_kind}:{device.id}" for device in devices}
+    names |= {f"{x.device} (PyTorch)" for x in leaves if hasattr(x, "detach")}
+    return " + ".join(sorted(names)) or "host"
 
 
 def _plan(name: str, rows: int) -> list[tuple[_Line, Callable[[], None]]]:
@@ -62,12 +73,22 @@ def _plan(name: str, rows: int) -> list[tuple[_Line, Callable[[], None]]]:
     oracle = functools.cache(job.oracle)
 
     def fill(line: _Line, call: Callable[[], Any]) -> None:
+        devices: list[Any] = []
+
+        def watched() -> Any:
+            with recording() as calls:
+                result = call()
+            devices[:] = [device for *_, device in calls]
+            return result
+
         try:
-            result, line.first, line.warm = first_and_warm(call)
+            result, line.first, line.warm = first_and_warm(watched)
+            line.device = _ran_on(devices, result)
             line.error = relative_error(job.read(result), oracle())
         except Exception as error:
-            traceback.print_exc()
             line.verdict = report.failure(error)
+            if line.verdict != report.SKIPPED:
+                traceback.print_exc()
         else:
             passed = line.limit is not None and line.error <= line.limit
             line.verdict = "ok" if passed else "baseline" if line.limit is None else "FAILED"
@@ -82,13 +103,14 @@ def _table(lines: list[_Line]) -> str:
     def number(value: float | None, form: str) -> str:
         return "" if value is None or math.isnan(value) else form.format(value)
 
-    names = "job", "route", "error", "limit", "first call", "warm", "speed-up", "result"
+    names = "job", "route", "ran on", "error", "limit", "first call", "warm", "speed-up", "result"
     rows, baseline = [report.header(*names)], math.nan
     for line in lines:
         baseline = line.warm if line.limit is None else baseline
         cells = [
             line.job + (f" ({line.size})" if line.size else ""),
             line.route,
+            line.device,
             "" if math.isnan(line.warm) else f"{line.error:.1e}",
             number(line.limit or None, "{:.0e}"),
             number(line.first, "{:.2f} s"),
@@ -103,7 +125,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Print the table. Return 1 if a route failed, or if no time was left for a default one."""
     parser = argparse.ArgumentParser(prog=f"python -m {__spec__.name}", description=__doc__)
     parser.add_argument("--minutes", type=float, default=7, help="start nothing after this (7)")
-    args = parse_arguments(parser, argv)
+    args = parse_arguments(parser, argv, list(JOBS))
     start, device = time.monotonic(), jax.local_devices()[0]
     rows = args.rows or (ROWS if device.platform == "cpu" else 2 * ROWS)
     plan = [step for name in args.jobs for step in _plan(name, rows)]
@@ -116,7 +138,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     failed, passed = sum(x.failed for x in lines), sum(x.verdict == "ok" for x in lines)
     late = sum(line.verdict == _OUT_OF_TIME for line in lines)
     print(
-        f"Device: {device.device_kind} ({device.platform}, 1 of {jax.local_device_count()}), on "
+        f"JAX: {device.device_kind} ({device.platform}, 1 of {jax.local_device_count()}), on "
         f"{platform.system()} {platform.machine()} with {os.cpu_count()} cores.",
         f"{report.versions()}.\n",
         _table(lines),

@@ -1,6 +1,6 @@
 """The main jobs, each with its routes, its baseline and its float64 oracle.
 
-An entry of `JOBS` adds a job to `make device-check`, `make compile-tpu` and `make lower`.
+An entry of `JOBS` adds a job to `make device-check` and to each target that compiles.
 """
 
 import argparse
@@ -41,10 +41,14 @@ _DENSE = ("auto", "cholesky", "eigh")
 
 @dataclasses.dataclass(frozen=True)
 class Route:
-    """One way to do a job, and the relative error that it is allowed."""
+    """One way to do a job, and the relative error that it is allowed.
+
+    If it `trains`, a GPU must take the steps without waiting for the host.
+    """
 
     call: Callable[[], Any]
     limit: float = _EXACT
+    trains: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -143,6 +147,30 @@ def gradient(rows: int, routes: tuple[str, ...] = (*_DENSE, "rank=512")) -> Job:
     )
 
 
+def torch_loss(rows: int) -> Job:
+    """`gradient`, through PyTorch: on its last GPU, which need not be JAX's default, if any."""
+    a, b = _layers(2, rows)
+    twin = gradient(rows)
+
+    def backward(ours: bool) -> Any:
+        import torch
+
+        from ukpjax.torch import squared_distance
+
+        count = torch.cuda.device_count()
+        x, y = (torch.tensor(x, device=f"cuda:{count - 1}" if count else "cpu") for x in (a, b))
+        loss = squared_distance if ours else partial(baselines.in_torch, torch, lam=_LAM)
+        (value := loss(x.requires_grad_(), y)).backward()
+        return value.item(), x.grad
+
+    return dataclasses.replace(
+        twin,
+        routes={"defaults": Route(partial(backward, True))},
+        baseline=("PyTorch's own operations", partial(backward, False)),
+        read=lambda result: twin.read((result[0], result[1].cpu())),
+    )
+
+
 def pairwise(rows: int, routes: tuple[str, ...], count: int, lam: Any = _LAM) -> Job:
     reps = _layers(count, rows)
     stack, (i, j) = jnp.asarray(reps), np.triu_indices(count, 1)
@@ -234,7 +262,7 @@ def fit(rows: int) -> Job:
     return Job(
         f"{rows} × 4",
         {
-            "defaults": Route(ours, 0.1),
+            "defaults": Route(ours, 0.1, trains=True),
             "rank=512": Route(partial(ours, rank=512), 0.1),
             "iterative": Route(partial(ours, memory_limit=max(12 * rows**2, 2000 * rows)), 0.1),
         },
@@ -279,6 +307,7 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "vmap": partial(batched, routes=_DENSE),
     "vmap-linear": partial(batched, routes=(*_DENSE, "covariance"), linear=True),
     "gradient": gradient,
+    "torch": torch_loss,
     "pairwise": partial(pairwise, routes=(*_DENSE, "rank=512"), count=8),
     "pairwise-grid": partial(pairwise, routes=_DENSE, count=4, lam=_GRID),
     "tolerance": lambda rows: pairwise(2 * rows, ("tol=0.01", "auto"), count=3),
@@ -291,14 +320,16 @@ JOBS: dict[str, Callable[[int], Job]] = {
 }
 
 
-def parse_arguments(parser: argparse.ArgumentParser, argv: Sequence[str] | None) -> Any:
+def parse_arguments(
+    parser: argparse.ArgumentParser, argv: Sequence[str] | None, names: list[str]
+) -> Any:
     """Parse `argv`, with the choice of `jobs` and their `rows` added to the options."""
-    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(JOBS)} (all)")
+    parser.add_argument("jobs", nargs="*", metavar="JOB", help=f"any of {', '.join(names)} (all)")
     parser.add_argument("--rows", type=int, help=f"the size ({ROWS}; twice that on an accelerator)")
     args = parser.parse_args(argv)
-    if unknown := [name for name in args.jobs if name not in JOBS]:
-        parser.error(f"no job is named {unknown[0]}; the jobs are {', '.join(JOBS)}")
+    if unknown := [name for name in args.jobs if name not in names]:
+        parser.error(f"no job is named {unknown[0]}; the jobs are {', '.join(names)}")
     if args.rows is not None and args.rows < 64:
         parser.error(f"--rows must be at least 64; got {args.rows}")
-    args.jobs = args.jobs or list(JOBS)
+    args.jobs = args.jobs or names
     return args

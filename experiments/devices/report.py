@@ -4,7 +4,8 @@ import importlib.metadata
 import platform
 from collections.abc import Iterable
 
-_PACKAGES = ("ukpjax", "jax", "jaxlib", "libtpu", "equinox", "optax", "numpy", "scipy")
+SKIPPED = "not run: no PyTorch"
+_PACKAGES = ("ukpjax", "jax", "jaxlib", "libtpu", "torch", "equinox", "optax", "numpy", "scipy")
 
 
 def versions() -> str:
@@ -23,5 +24,7 @@ def header(*names: str) -> str:
 
 
 def failure(error: Exception) -> str:
-    """An error as one short cell."""
+    """An error as one short cell. PyTorch is optional."""
+    if isinstance(error, ModuleNotFoundError) and error.name == "torch":
+        return SKIPPED
     return f"FAILED: {type(error).__name__}: {' '.join(str(error).split())[:160]}"

@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from functools import partial
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from experiments.devices import check, cross_compile, replay
+import ukpjax
+from experiments.devices import check, cross_compile, hlo, replay
 from experiments.devices.jobs import JOBS, Job, Route
 from experiments.shared import oracles
 from ukpjax._linalg.products import matmul
@@ -29,7 +31,7 @@ def run_module(name, *arguments, root, before):
 
 
 def test_the_check_passes_with_the_runtime_dependencies_alone(pytestconfig):
-    names = ["distance-near", "flow-step", "predict"]
+    names = ["distance-near", "flow-step", "predict", "torch"]
     extras = ["sklearn", "matplotlib", "psutil", "pandas", "torch", "statsmodels"]
     done = run_module(
         "experiments.devices.check",
@@ -43,8 +45,19 @@ def test_the_check_passes_with_the_runtime_dependencies_alone(pytestconfig):
     for name in names:
         job = JOBS[name](64)
         expected |= {(name, job.baseline[0]): "baseline"} | {(name, r): "ok" for r in job.routes}
+    expected |= {line: "not run: no PyTorch" for line in expected if line[0] == "torch"}
     assert verdicts(done.stdout) == expected
     assert f"jax {jax.__version__}" in done.stdout and jax.devices()[0].device_kind in done.stdout
+
+
+def test_the_torch_job_passes_and_each_line_names_its_device(monkeypatch, capsys):
+    pytest.importorskip("torch")
+    monkeypatch.setattr(check, "first_and_warm", lambda call: (call(), 1.0, 0.5))
+    assert check.main(["torch", "--rows=64"]) == 0
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines() if "| torch" in line]
+    assert [row[2] for row in rows] == ["cpu (PyTorch)", "cpu:0"]
+    assert all(float(row[3]) < 1e-3 for row in rows)
+    assert check._ran_on([], np.ones(1)) == "host"
 
 
 def toy(rows):
@@ -120,8 +133,7 @@ def test_each_distinct_program_is_recorded_once_in_its_own_precision():
 
     programs = replay.record(call)
     assert ["xf64>" in p.lower("tpu").as_text() for p in programs] == [False, False, True]
-    replay.lower(programs)
-    peaks = [replay.compile_for(jax.devices()[0], some)[1] for some in (programs[:2], programs)]
+    peaks = [replay.build(program, jax.devices()[0]).peak for program in programs[1:]]
     assert x.nbytes <= peaks[0] < 2 * x.nbytes <= peaks[1]
 
 
@@ -135,7 +147,58 @@ def test_each_distinct_program_is_recorded_once_in_its_own_precision():
 )
 def test_lowering_refuses_what_an_accelerator_would_get_wrong(function, message):
     with pytest.raises((ValueError, RuntimeError), match=message):
-        replay.lower(replay.record(partial(function, jnp.eye(4))))
+        replay.record(partial(function, jnp.eye(4)))[0].lower("gpu")
+
+
+def test_shapes_alone_give_the_programs_and_the_plan_of_a_gpu():
+    shapes = [jax.ShapeDtypeStruct((5000, 256), np.float32)] * 50
+    with replay.planning_for("gpu", 63 * 10**9) as claims:
+        programs = replay.traced(lambda *reps: ukpjax.pairwise(reps), shapes, "gpu")
+    (embed,) = [program for program in programs if program.name == "_embed"]
+    assert embed.times == 4 and max(claims) == 31.5e9
+    assert re.search(r"syevd.*tensor<1\dx5000x5000xf32>", embed.lower("gpu").as_text())
+
+
+PROGRAM = """
+%fused (p: f32[4,8]) -> f32[4,4] {
+  %p = f32[4,8]{1,0} parameter(0)
+  ROOT %d = f32[4,4]{1,0} dot(%p, %p), lhs_contracting_dims={1}, algorithm=dot_bf16_bf16_f32_x6
+}
+
+%branch (q: f64[3,5]) -> f64[3,3] {
+  %q = f64[3,5]{1,0} parameter(0)
+  ROOT %g = (f64[3,3]{1,0}, s8[9]{0}) custom-call(%q, %q), custom_call_target="__cublas$gemm", \
+backend_config={"lhs_contracting_dimensions":["1"],"algorithm":"ALG_UNSET"}
+}
+
+%body (t: (s32[], f32[4,8])) -> (s32[], f32[4,8]) {
+  %f = f32[4,4]{1,0} fusion(%x), calls=%fused, metadata={op_name="while/body/transpose(jvp())/dot"}
+  %c = f64[3,3]{1,0} conditional(%i, %y), branch_computations={%branch}
+}
+
+ENTRY %main (x: f32[4,8]) -> f32[4,8] {
+  %w = (s32[], f32[4,8]{1,0}) while(%t), body=%body, backend_config={"known_trip_count":{"n":"10"}}
+}
+"""
+
+
+def test_a_programs_text_gives_its_work_and_its_faults():
+    work = hlo.read(PROGRAM)
+    assert work.operations == {"bf16_bf16_f32_x6": 10 * 2 * 4 * 4 * 8, "f64": 10 * 2 * 3 * 3 * 5}
+    assert (work.calls, work.waits) == ({"cublas_gemm": 10}, {"branches": 1})
+
+    def faults(text, claim=10**9, trains=True):
+        built = [replay.Built(1.0, 2 * 10**9, 10**9, text)]
+        return " ".join(cross_compile.judged(built, [claim], True, trains)[1])
+
+    steady = PROGRAM.replace("conditional", "call")
+    assert faults(steady) == faults(PROGRAM, trains=False) == ""
+    assert "waits for the host (branches 1)" in faults(PROGRAM)
+    assert "waits for the host (loops 1)" in faults(steady.replace("known_trip", "some"))
+    assert "no loop" in faults(steady.replace("transpose", "forward"))
+    assert "claims less" in faults(steady, claim=9 * 10**8)
+    with pytest.raises(ValueError, match="host"):
+        hlo.read(PROGRAM.replace("__cublas$gemm", "xla_ffi_python_gpu_callback"))
 
 
 WATCH = """

@@ -24,7 +24,7 @@ from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.programs import Effort, compiled, compiling, constant
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import Kernel
-from ukpjax.solvers import Nystrom, Task, cheapest
+from ukpjax.solvers import Eigh, Nystrom, Task, cheapest
 
 _MATRICES = 8  # Matrices of the solver's size that one comparison holds at its peak.
 # Entries of all the smoothers. Up to the first, optimising saves only a few ms a call.
@@ -109,7 +109,8 @@ class Comparison(NamedTuple):
     def memory(self) -> int:
         """Bytes needed at the peak, for two representations."""
         n = len(self.rows[0])
-        matrices = _MATRICES * self.route.together(n, device_of(self.rows))
+        each = _MATRICES + 2 * isinstance(self.route.solver, Eigh)  # Two sets of eigenvectors.
+        matrices = each * self.route.together(n, device_of(self.rows))
         return matrices * n * self.route.solver.columns(n) * self.dtype.itemsize
 
     def checked_size(self, remedy: str, limit: float | None = None, kept: int = 0) -> "Comparison":

@@ -85,10 +85,10 @@ def compiled(
         platform, effort = assumed_platform(), Effort.TUNED
         if concrete := not _tracing(arrays):
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
-            platform = device_of(arrays, mesh).platform
+            platform = (device := device_of(arrays, mesh)).platform
             effort = _effort.get() if hurried and platform == "cpu" else effort
             if (calls := _calls.get()) is not None and not _ahead.get():
-                calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"]))
+                calls.append((call, args, kwargs, jax.config.values["jax_enable_x64"], device))
             arrays = [jax.device_put(a) if isinstance(a, _HOST) else a for a in arrays]
         shapes = tuple((a.shape, a.dtype) for a in arrays if a is not None)
         first = len(jax.tree.leaves(args[0])) if donate else 0
@@ -194,7 +194,7 @@ def without_derivative(error: type[Exception], message: str) -> Callable[[Any], 
 
 @contextlib.contextmanager
 def recording() -> Iterator[list[tuple[Any, ...]]]:
-    """Collect `(function, args, kwargs, x64)` for each compiled call on concrete arrays."""
+    """Collect `(function, args, kwargs, x64, device)` for each compiled call on concrete arrays."""
     calls: list[Any] = []
     token = _calls.set(calls)
     try:
