@@ -160,4 +160,4 @@ def test_a_gpus_eigen_solve_gives_no_more_cause_for_a_retry_than_cholesky():
         return factored.rounding(factored.smoother(), gram.diagonal().sum())
 
     by_eigh, by_cholesky = (jax.jit(partial(rounding, s))(gram) for s in (Eigh(), Cholesky()))
-    assert by_eigh == pytest.approx(by_cholesky, rel=0.05)
+    np.testing.assert_allclose(by_eigh, by_cholesky, rtol=0.05)

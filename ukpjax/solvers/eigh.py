@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.devices import assumed_platform
 from ukpjax._linalg.factorisations import eigh
 from ukpjax._linalg.products import add_diagonal, diagonal, matmul, symmetric_product
+from ukpjax._linalg.programs import is_readable
 from ukpjax.solvers.interface import Columns, Factorisation, Scalar, Solver, Task, dense_cost
 from ukpjax.solvers.smoothers import Dense, Square, tikhonov_slope
 
@@ -73,7 +74,9 @@ class Eigh(Solver):
 
     @classmethod
     def cost(cls, task: Task) -> float:
-        return dense_cost(task, 5.75 + task.ridges / 2)  # Cholesky wins on up to 11 ridges.
+        # Cholesky wins on up to 11 ridges; and on any number under `jit`, where each is corrected.
+        plain = is_readable(()) or jax.config.values["jax_enable_x64"]
+        return dense_cost(task, 5.75 + task.ridges * (0.5 if plain else 2))
 
     def decompose(self, read: Square) -> tuple[Square, Spectrum]:
         """With the spectrum, which is NaN if the matrix is indefinite beyond rounding."""
