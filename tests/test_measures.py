@@ -258,3 +258,36 @@ def test_unbiased_distance_correlation_of_wide_noise_is_near_zero():
 def test_refusals(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["cka", "procrustes"])
+def test_huge_rows_leave_the_textbook_value_and_draw_a_warning(name):
+    huge, measure = np.arange(60) % 20 == 0, getattr(measures, name)
+    a, b = (x + 1000 * huge[:, None] for x in (B, C[::-1]))
+    with pytest.warns(ukpjax.ResolutionWarning, match="`a` has .* in 3 of 60 rows.*`mask`"):
+        assert measure(a, b) == pytest.approx(float(name == "cka"), abs=0.05)
+    assert measure(a, b, mask=~huge) == pytest.approx(float(measure(a[~huge], b[~huge])), 1e-4)
+
+
+def test_a_new_number_of_rows_compiles_nothing(compilations):
+    measures.cka(A, B)
+    compilations.clear()
+    for n in range(50, 55):
+        expected = [oracles.linear(oracles.normalized(x[:n])).ravel() for x in (A, B)]
+        cosine = np.dot(*expected) / np.prod(np.linalg.norm(expected, axis=1))
+        assert float(measures.cka(A[:n], B[:n])) == pytest.approx(cosine, rel=1e-4)
+    assert compilations == []
+
+
+@pytest.mark.parametrize("width", [8, 64])
+@pytest.mark.parametrize("method", ["spearman", "pearson"])
+def test_gains_and_offsets_of_one_pattern_have_no_order(width, method):
+    rng = np.random.default_rng(0)
+    pattern, gains = rng.normal(size=width), rng.uniform(0.5, 2, (60, 1))
+    for offset in (1, 100):
+        rows = np.float32(gains * pattern + offset * rng.normal(size=(60, 1)))
+        assert measures.rsa(rows, B, method=method) == 0
+    signs = rng.choice([-1, 1], (60, 1))
+    expected = getattr(scipy.stats, f"{method}r")(pdist(signs), pdist(B, "correlation"))[0]
+    found = measures.rsa(np.float32(signs * gains * pattern + gains), B, method=method)
+    assert found == pytest.approx(expected, abs=1e-4)

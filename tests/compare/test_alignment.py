@@ -125,6 +125,27 @@ def test_the_key_chooses_at_most_max_tokens():
     assert (used[0] == used[1]).all() and (used[0] != used[2]).any()
 
 
+def test_tokens_and_pixels_are_rows():
+    a, b = (padded(x) for x in (STUDENT["low"], TEACHER["low"]))
+    expected = pytest.approx(oracles.distance(a[MASK], b[MASK], LAM) ** 2, rel=1e-4)
+    last, pixels = [x.reshape(8, 3, 4, -1) for x in (a, b)], MASK.reshape(8, 3, 4)
+    first = [np.moveaxis(x, -1, 1) for x in last]
+    for layers, mask in [((a, b), MASK), (last, pixels), (first, pixels)]:
+        assert ukpjax.squared_distance(*layers, mask=mask, lam=LAM) == expected
+        assert alignment_loss(*layers, mask=mask, lam=LAM) == expected
+    assert alignment_loss(a.mT, b.mT, mask=MASK, lam=LAM, feature_axis=1) == expected
+    assert ukpjax.squared_distance(a, ukpjax.reference(b, mask=MASK, lam=LAM)) == expected
+
+
+def test_a_maps_channels_are_the_axis_that_differs_or_that_leaves_a_square():
+    a, b, c = (x.reshape(6, 4, 4, -1) for x in (STUDENT["low"], STUDENT["high"], TEACHER["low"]))
+    for other in (b, c):
+        expected = oracles.distance(a.reshape(96, -1), other.reshape(96, -1), LAM) ** 2
+        for axis in (1, -1):
+            maps = (np.moveaxis(x, -1, axis) for x in (a, other))
+            assert alignment_loss(*maps, lam=LAM) == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_collapsed_layer_is_named():
     with pytest.warns(ukpjax.ResolutionWarning, match=r"student\['pooled'\]"):
         alignment_loss({"pooled": STUDENT["pooled"]}, {"pooled": TEACHER["pooled"]}, lam=1e-4)
@@ -140,7 +161,8 @@ A, B = STUDENT["low"], TEACHER["low"]
         ([A, A], [B], {}, "two lists of one length"),
         ({"a": A}, {"b": B}, {}, r"student\['a'\] and teacher\['b'\]"),
         ([A], [B[:, :5]], {}, r"`teacher\[0\]` has shape \(8, 5, 12\)"),
-        (A[..., None], B, {}, "pixels are tokens"),
+        (A[0, 0], B, {}, "A layer is"),
+        (A.reshape(8, 3, 4, 8), A.reshape(8, 3, 4, 8), {}, "first or last"),
         (A, B, {"mask": MASK.T}, "batch first"),
         (A, B, {"mask": np.where(MASK, 0, -np.inf)}, "True or 1"),
         ([padded(A)], [B], {}, r"student\[0\].*row 15"),

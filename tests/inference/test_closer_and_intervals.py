@@ -7,6 +7,7 @@ from scipy.optimize import brentq
 import ukpjax
 from tests import oracles
 from ukpjax import measures
+from ukpjax._inference.runs import in_runs
 from ukpjax._inference.subsamples import limits
 
 POPULATION = [oracles.layer(500, 8, seed) for seed in range(3)]
@@ -84,14 +85,50 @@ def test_what_a_measure_cannot_do_on_parts_is_named():
         closer(TARGET, A, B, measure="CKA")
 
 
-def test_other_measures_need_more_rows_and_no_cca_is_sound():
+def test_other_measures_need_more_rows_and_a_cca_is_refused():
     few = intervals([TARGET], [A], measure="cka")
     assert not few.sound.any() and "Use about 200 rows" in str(few)
     many = [x[:256] for x in POPULATION[:2]]
     assert intervals(many[:1], many[1:], measure="cka").sound.all()
     for measure in "cca", "svcca", "pwcca":
-        found = intervals(many[:1], many[1:], measure=measure)
-        assert not found.sound.any() and "Use `gulp`" in str(found)
+        with pytest.raises(ValueError, match=r"no error bar that covers.*`gulp`"):
+            intervals(many[:1], many[1:], measure=measure)
+
+
+def runs(rng, rows, length, share, width):
+    """Rows whose `share` of the variance is common to a run."""
+    common = np.repeat(rng.normal(size=(rows // length, width)), length, axis=0)
+    return share**0.5 * common + (1 - share) ** 0.5 * rng.normal(size=(rows, width))
+
+
+@pytest.mark.parametrize(
+    ("length", "share", "width"), [(20, 0.99, 8), (20, 0.15, 8), (2, 0.5, 8), (10, 0.7, 1)]
+)
+def test_runs_are_found_even_among_huge_rows(length, share, width):
+    rng = np.random.default_rng(0)
+    for size in np.geomspace(1, 1e6, 50):
+        x = runs(rng, 400, length, share, width)
+        x[::20] += size
+        assert in_runs(x)
+
+
+def test_independent_rows_are_seldom_taken_for_runs():
+    rng = np.random.default_rng(0)
+    kinds = [rng.standard_cauchy, partial(rng.poisson, 0.05), rng.exponential]
+    assert sum(in_runs(1.0 * f(size=(200, d))) for f in kinds for d in (1, 30) * 300) <= 2
+
+
+def test_runs_are_not_sound_without_their_groups():
+    x = runs(np.random.default_rng(0), 128, 4, 0.99, 8)
+    a, b = np.float32(x), np.float32(np.tanh(x))
+    found = intervals([TARGET], [a, b], lam=0.1)
+    assert not found.sound.any() and "`others[0]` come in runs" in str(found)
+    assert intervals([TARGET], [a, b], lam=0.1, groups=range(128)).sound.all()
+    by_hand = intervals([TARGET], [a, b], lam=0.1, groups=np.arange(128) // 4)
+    target, *others = (x.reshape(32, 4, 8) for x in (TARGET, a, b))
+    by_mask = intervals([target], others, lam=0.1, mask=np.ones((32, 4)))
+    np.testing.assert_allclose(by_mask.standard_error, by_hand.standard_error, rtol=1e-4)
+    assert "32 groups are too few" in str(by_mask)
 
 
 def test_a_parabola_is_extrapolated_exactly():

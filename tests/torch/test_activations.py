@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch import nn  # noqa: E402
 from torch.utils.data import DataLoader, TensorDataset  # noqa: E402
 
 from ukpjax.torch import activations, stream  # noqa: E402
+from ukpjax.torch._pooling import POOLS, pooled  # noqa: E402
 
 
 @pytest.fixture
@@ -128,7 +130,8 @@ def test_mistakes_are_named(convnet, images):
         (Holder(), [images], {"layers": "blocks.*"}, "'blocks.0'.*batch_first"),
         (nn.Identity(), ragged, {"pool": "flatten"}, "Batch 1 gives"),
         (Tokens(), [PADDED], {"pool": "flatten"}, "features of the padding"),
-        (Tokens(), [PADDED], {"feature_axis": 1}, "does not fit"),
+        (Tokens(), [PADDED], {"mask": lambda _: torch.eye(2, 7)}, "does not fit"),
+        (Tokens(), [PADDED], {"per_input": 2}, "'tokens'"),
         (Tokens(), [empty], {}, "no token"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
@@ -149,3 +152,69 @@ def test_stream_repeats_and_leaves_no_hook_between_batches(convnet, images):
         stream(convnet, iter(loader), layer="2")
     with pytest.raises(ValueError, match="one output"):
         next(stream(convnet, loader, layer="*")())
+    every = next(stream(convnet, loader, layers="*")())
+    assert list(every) == list("01234") and np.array_equal(every["2"], whole[:4])
+    with pytest.raises(TypeError, match="either"):
+        stream(convnet, loader, layer="2", layers="2")
+
+
+LENGTHS = torch.tensor([9, 2, 3, 6, 1, 9])
+REAL = torch.arange(9) < LENGTHS[:, None]
+
+
+def texts(x, size, **options):
+    batches = list(zip(x.split(size), REAL.split(size), strict=True))
+    return activations(nn.Identity(), batches, layers="", mask=lambda b: b[1], **options)[""]
+
+
+@pytest.mark.parametrize("size", [1, 4])
+def test_the_default_pool_leaves_out_huge_tokens_and_the_mean_does_not(size):
+    x = torch.randn(6, 9, 16, generator=torch.Generator().manual_seed(0))
+    x[:, 0] *= 30
+    x[5, 4] *= 1000
+    ordinary = REAL & ((x.norm(dim=2) < 20) | (LENGTHS == 1)[:, None])
+    for options, keep in [({}, ordinary), ({"pool": "mean"}, REAL)]:
+        expected = [row[kept].mean(0) for row, kept in zip(x, keep, strict=True)]
+        np.testing.assert_allclose(texts(x, size, **options), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("width", "threshold"), [(1, -9), (4, -9), (64, -9), (64, 2), (16, 2)])
+def test_the_default_pool_is_the_mean_of_ordinary_and_of_sparse_tokens(width, threshold):
+    x = torch.randn(300, 9, width, generator=torch.Generator().manual_seed(0))
+    x = x * (x > threshold)
+    np.testing.assert_allclose(activations(nn.Identity(), [x], layers="")[""], x.mean(1), atol=1e-6)
+
+
+def test_the_default_pool_keeps_the_bright_pixels_of_a_map():
+    x = torch.ones(2, 16, 3, 3)
+    x[:, :, 1, 1] = 100
+    np.testing.assert_allclose(activations(nn.Identity(), [x], layers="")[""], 12)
+
+
+def test_a_few_tokens_of_each_input_and_their_groups():
+    x = torch.cartesian_prod(torch.arange(6.0), torch.arange(9.0)).reshape(6, 9, 2)
+    rows = texts(x, 4, pool="tokens", per_input=3)
+    np.testing.assert_array_equal(rows, texts(x, 1, pool="tokens", per_input=3))
+    np.testing.assert_array_equal(np.bincount(rows.groups), LENGTHS.clamp(max=3))
+    assert REAL[*np.int64(rows).T].all() and (rows[:3, 1] != rows[-3:, 1]).any()
+    for same in (rows[::-2], rows[rows[:, 1] > 0], rows[3:, :1], np.abs(rows).astype(float)):
+        np.testing.assert_array_equal(same.groups, same[:, 0])
+    assert {type(rows.mean(0)), type(pickle.loads(pickle.dumps(rows)))} == {np.ndarray}
+
+
+@pytest.mark.parametrize("pool", [pool for pool in POOLS if pool != "flatten"])
+def test_pooling_reads_no_value_from_the_device(pool):
+    rows = pooled(torch.empty(6, 9, 4, device="meta"), REAL, pool)
+    assert rows.shape == (REAL.sum() if pool == "tokens" else 6, 4)
+
+
+def test_a_pool_function_gets_its_mask_on_the_outputs_device():
+    class Away(nn.Module):
+        def forward(self, x):
+            return x.to("meta")
+
+    def pool(output, mask):
+        return torch.full((len(output), 1), output.device == mask.device)
+
+    batch = {"x": torch.zeros(6, 9, 2)}
+    assert activations(Away(), [batch], layers="", pool=pool, mask=lambda _: REAL)[""].all()

@@ -153,8 +153,9 @@ def test_the_feature_axis_is_found(layout):
 
 def test_an_axis_that_cannot_be_found_is_not_taken_in_silence():
     model, x = nn.Sequential(nn.Linear(4, 6), nn.Unflatten(1, (2, 3))), torch.randn(5, 4)
-    with pytest.warns(UserWarning, match="layer '1'.*Pass `feature_axis`"):
-        assert_rows(activations(model, [x], layers="1")["1"], model(x).mean(1))
+    with pytest.raises(ValueError, match=r"Layer '1'.*`feature_axis`"):
+        activations(model, [x], layers="1")
+    assert_rows(activations(model, [x], layers="1", feature_axis=1)["1"], model(x).mean(2))
 
 
 class Encoder(nn.Module):
@@ -201,7 +202,7 @@ def test_padding_that_only_the_model_knows_of():
     model = Encoder()
     alone = activations(model, [row[row > 0][None] for row in IDS], layers="encoder.layers.1")
     torch.testing.assert_close(activations(model, [IDS], layers="encoder.layers.1"), alone)
-    with pytest.warns(UserWarning, match="masks padding.*`mask=`"):
+    with pytest.raises(ValueError, match=r"masks padding.*`mask=`"):
         activations(model, [IDS], layers="encoder")
     first = {"layers": "encoder", "pool": "first"}  # Padding on the right cannot reach it.
     alone = activations(model, [row[row > 0][None] for row in IDS], **first)
@@ -222,6 +223,53 @@ def test_left_padding_in_models_that_take_no_mask():
     torch.testing.assert_close(activations(recurrent, [(LEFT, LEFT > 0)], layers=["1", "2"]), alone)
     one_length = nn.Sequential(words, *head(12))
     assert_rows(activations(one_length, [(LEFT, LEFT > 0)], layers="")[""], one_length(LEFT))
+
+
+@pytest.mark.parametrize("ids", [IDS, LEFT], ids=["right", "left"])
+@pytest.mark.parametrize("pad", [0, 16])
+def test_an_embedding_tells_which_id_is_padding(ids, pad):
+    model = nn.Sequential(nn.Embedding(18, 3, padding_idx=pad), nn.GRU(3, 3, batch_first=True))
+    alone = activations(model, [row[row > 0][None] for row in IDS], layers=["0", "1"])
+    batches = [IDS[:1], torch.where(ids > 0, ids, pad)[1:]]  # The first shows no padding.
+    torch.testing.assert_close(activations(model, batches, layers=["0", "1"]), alone)
+
+
+class Frames(nn.Module):
+    def __init__(self, length=None):
+        super().__init__()
+        self.frames, self.length = nn.Conv1d(2, 3, 2, stride=2), length
+
+    def forward(self, features, attention_mask):
+        assert self.length in (None, features.shape[-1])
+        return self.frames(features)
+
+
+@pytest.mark.parametrize("length", [None, 12], ids=["any length", "one length"])
+def test_frames_that_are_fewer_than_the_samples(length):
+    model, x, ends = Frames(length), torch.randn(3, 2, 12), [12, 4, 6]
+    batch = {"features": x, "attention_mask": torch.arange(12) < torch.tensor(ends)[:, None]}
+    alone = torch.stack([model.frames(x[i, :, :end]).mean(1) for i, end in enumerate(ends)])
+    assert_rows(activations(model, [batch], layers="")[""], alone)
+
+
+class Random(nn.Module):
+    def __init__(self, draw):
+        super().__init__()
+        self.draw = draw
+
+    def forward(self, x):
+        return x[:, self.draw(4)[:2]]
+
+
+def test_a_random_model_is_seeded_or_refused():
+    x, state = torch.randn(6, 4, 3), torch.get_rng_state()
+    first = activations(Random(torch.randperm), x.split(2), layers="", feature_axis=-1)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(5)
+    again = stream(Random(torch.randperm), x.split(2), layer="", feature_axis=-1)
+    np.testing.assert_array_equal(np.concatenate(list(again())), first[""])
+    with pytest.raises(ValueError, match="random in eval mode"):
+        activations(Random(np.random.default_rng(0).permutation), [x], layers="")
 
 
 def test_targets_are_not_taken_for_a_mask():
@@ -269,14 +317,12 @@ def test_trial_runs_leave_no_trace():
         state = None
 
         def forward(self, x):
-            output, self.state = super().forward(x.relu_() + torch.rand(1), self.state)
+            output, self.state = super().forward(x.relu_(), self.state)
             return output
 
     model, batches = Carrying(4, 3, batch_first=True), list(torch.randn(2, 5, 3, 4))
     twin = copy.deepcopy(model)
-    torch.manual_seed(1)
     found = activations(model, batches, layers="")[""]
-    torch.manual_seed(1)
     assert_rows(found, torch.cat([twin(x).mean(1) for x in batches]))
     lazy = nn.LazyLinear(2)
     assert_rows(activations(lazy, batches, layers="")[""], lazy(torch.cat(batches)).mean(1))

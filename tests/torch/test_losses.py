@@ -161,15 +161,15 @@ def test_jax_reads_the_tensors_own_memory(monkeypatch):
         return out
 
     monkeypatch.setattr(ukpjax.torch._bridge, "_value_and_gradients", watched)
-    x = padded().requires_grad_()
-    value = LOSSES["squared_distance"](x)
+    x = random(32, 3).requires_grad_()  # A number of rows that needs no padding.
+    value = squared_distance(x, random(32, 3, seed=1))
     assert seen == [x.data_ptr(), value.data_ptr()]
 
 
 def test_a_slice_is_handed_over_aligned(monkeypatch):
     seen, take = [], jax.dlpack.from_dlpack
     monkeypatch.setattr(jax.dlpack, "from_dlpack", lambda x: seen.append(x.data_ptr()) or take(x))
-    a, b, schedule = random(9, 3)[1:], random(8, 3, seed=1), torch.tensor([1.0, 0.1]).double()
+    a, b, schedule = random(33, 3)[1:], random(32, 3, seed=1), torch.tensor([1.0, 0.1]).double()
     torch.testing.assert_close(squared_distance(a, b, lam=schedule[1]), oracle(a, b, 0.1))
     assert [address % 16 for address in seen] == [0, 0, 0]
 
@@ -206,6 +206,25 @@ def test_the_loss_leaves_other_devices_and_their_memory_alone(pytestconfig):
     subprocess.run([sys.executable, "-c", BESIDE], cwd=pytestconfig.rootpath, env=env, check=True)
     for operator in (torch.ops.ukpjax.loss, torch.ops.ukpjax.draws):
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
+
+
+def test_a_new_number_of_rows_compiles_nothing(compilations):
+    for n in range(20, 26):
+        a, b = random(n, 3).requires_grad_(), random(n, 5, seed=1)
+        found, expected = squared_distance(a, b), oracle(a, b)
+        torch.testing.assert_close(*((x, *torch.autograd.grad(x, a)) for x in (found, expected)))
+        if n == 20:
+            compilations.clear()
+    assert compilations == []
+
+
+def test_tokens_and_pixels_are_rows():
+    x = padded()
+    found = by_backward(lambda x: squared_distance(x, TARGET, mask=MASK, lam=0.1), x)
+    torch.testing.assert_close(found, expected(x))
+    maps = [layer.mT.unflatten(2, (2, 3)) for layer in (x, TARGET)]
+    for loss in (alignment_loss, squared_distance):
+        torch.testing.assert_close(loss(*maps, mask=MASK.view(4, 2, 3), lam=0.1), found[0])
 
 
 def test_a_compiled_loss_follows_its_settings():

@@ -1,4 +1,4 @@
-"""The text-model example of docs/pytorch.md, on small models with random weights."""
+"""Hugging Face's architectures, small and with random weights."""
 
 import numpy as np
 import pytest
@@ -83,6 +83,72 @@ def test_a_mask_that_skips_a_prompt_leaves_it_as_context(models):
     for batch in (ids, {"input_ids": ids, "attention_mask": torch.ones_like(ids)}):
         found = activations(model, [batch], layers="", mask=lambda _: (ids - 1) % 6 >= 2)
         np.testing.assert_allclose(found[""], expected, atol=1e-6)
+
+
+def padded(rows):
+    x = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True)
+    return x, (torch.arange(x.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]).long()
+
+
+@pytest.mark.parametrize("lengths", [(2, 6, 3), (3, 1, 4), None], ids=str)
+def test_a_decoder_is_pooled_over_its_own_tokens(lengths):
+    config = transformers.T5Config(vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1)
+    model, layers = transformers.T5Model(config), ["encoder.block.0", "decoder.block.0"]
+    sources = [torch.arange(n) + 1 for n in (6, 2, 4)]
+    targets = [torch.arange(n) for n in lengths or (6, 6, 6)]
+    each = zip(sources, targets, strict=True)
+    singly = [{"input_ids": a[None], "decoder_input_ids": b[None]} for a, b in each]
+    names = ["input_ids", "attention_mask", "decoder_input_ids", "decoder_attention_mask"]
+    batch = dict(zip(names[: 4 if lengths else 3], padded(sources) + padded(targets), strict=False))
+    calls = []
+    model.register_forward_hook(lambda *_: calls.append(1))
+    found = activations(model, [batch] * 20, layers=layers)
+    assert len(calls) < 30  # The batches were not split.
+    alone = activations(model, singly, layers=layers)
+    torch.testing.assert_close({name: rows[:3] for name, rows in found.items()}, alone)
+
+
+@pytest.mark.parametrize("length", [5, 3], ids=["as many as patches", "as many as channels"])
+def test_an_image_tower_gets_no_mask_from_the_text(length):
+    small = SMALL | {"intermediate_size": 8}
+    text = small | {"vocab_size": 50, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 0}
+    vision = small | {"image_size": 4, "patch_size": 2}
+    model = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=vision))
+    texts, images = [torch.arange(n) + 1 for n in (length, 2)], torch.randn(2, 3, 4, 4)
+    ids, mask = padded(texts)
+    batch = {"input_ids": ids, "attention_mask": mask, "pixel_values": images}
+    singly = [{"input_ids": texts[i][None], "pixel_values": images[i, None]} for i in range(2)]
+    found, alone = (activations(model, b, layers="*.encoder.layers.0") for b in ([batch], singly))
+    torch.testing.assert_close(found, alone)
+
+
+def test_padded_audio_is_pooled_over_its_real_frames():
+    sizes = {"conv_dim": (4, 4), "conv_kernel": (5, 3), "conv_stride": (3, 2)}
+    config = transformers.Wav2Vec2Config(
+        **SMALL, **sizes, intermediate_size=8, num_conv_pos_embedding_groups=2
+    )
+    model, clips = transformers.Wav2Vec2Model(config).eval(), [torch.randn(n) for n in (90, 41, 67)]
+    batch = dict(zip(["input_values", "attention_mask"], padded(clips), strict=True))
+    found = activations(model, [batch], layers=["feature_extractor", ""])
+    alone = torch.cat([model(clip[None]).last_hidden_state.mean(1) for clip in clips])
+    np.testing.assert_allclose(found[""], alone.detach(), atol=1e-5)
+
+
+def test_a_masked_autoencoder_gives_the_same_rows_on_every_run():
+    config = transformers.ViTMAEConfig(**SMALL, intermediate_size=8, image_size=8, patch_size=2)
+    model, images = transformers.ViTMAEModel(config), torch.randn(4, 3, 8, 8)
+    torch.testing.assert_close(*(activations(model, [images], layers="") for _ in range(2)))
+
+
+def test_tokens_bring_their_texts_to_error_bars(models):
+    found = activations(
+        models["bert"], loader(16), layers=LAYERS["bert"], pool="tokens", per_input=2
+    )
+    a, b = found.values()
+    by_hand = ukpjax.diagnose(
+        np.array(a), np.array(b), lam=0.1, splits=8, groups=np.arange(128) // 2
+    )
+    assert ukpjax.diagnose(a, b, lam=0.1, splits=8) == by_hand and "64 groups" in str(by_hand)
 
 
 def test_every_layer_against_every_layer(models):

@@ -42,6 +42,7 @@ def alignment_loss(
     mask: ArrayLike | None = None,
     key: Array | None = None,
     max_tokens: int = 256,
+    feature_axis: int | None = None,
     kernel: Kernel | None = None,
     lam: ArrayLike | None = None,
     normalize: bool | str | None = None,
@@ -53,14 +54,17 @@ def alignment_loss(
     fewer than two real tokens adds 0. Under `jit` or `grad`, values are not checked.
 
     Args:
-        student: a layer, or a list or dict of them: (batch, width) or (batch, tokens, width).
+        student: a layer, or a list or dict of them: (batch, width), (batch, tokens, width), or a
+            map whose pixels are tokens.
         teacher: a layer for each of those, by position or by key, on the same tokens.
-        mask: shape (batch, tokens) or (batch,), True or 1 for what is real. Padding may hold
-            anything. A row of a (batch, width) layer is real if any of its tokens is.
+        mask: shape (batch, tokens), (batch, height, width) or (batch,), True or 1 for what is real.
+            Padding may hold anything. A row of a (batch, width) layer is real if any token is.
         key: which tokens to take if there are more than `max_tokens`: pass a new one at each step.
             Without it they are spread over the batch in a fixed pattern.
         max_tokens: the most rows to take from a layer. The cost grows as its cube, and does not
             depend on the size of the batch.
+        feature_axis: 1 or -1, for a map's channels. By default, where the two networks differ, or
+            the axis that the mask lacks, or that leaves a square.
         kernel, lam, normalize, relative: as in `distance`, with one `lam`.
     """
     check_count(max_tokens, "max_tokens", minimum=2)
@@ -68,7 +72,7 @@ def alignment_loss(
     if key is not None:
         check_key(key)
     keep = None if mask is None else as_mask(mask)
-    pairs = paired_layers(student, teacher, keep, _layer)
+    pairs = paired_layers(student, teacher, keep, _layer, feature_axis)
     random = tokens.draws(np.uint32(0) if key is None else key, max_tokens)
     rows = _rows(pairs, keep, random)
     options: Any = dict(kernel=kernel, lam=lam, normalize=normalize, relative=relative)

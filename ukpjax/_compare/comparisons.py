@@ -154,7 +154,7 @@ class Comparison(NamedTuple):
         n = len(self.rows[0])
         if n > _PADDED_SIZES[-1] or any(self.known) or not is_concrete(self):
             return self
-        extra = next(size for size in _PADDED_SIZES if size >= n) - n
+        extra = padded_size(n) - n
         mask = np.ones(n, bool) if self.mask is None else self.mask
         return self._replace(rows=[_padded(x, extra) for x in self.rows], mask=_padded(mask, extra))
 
@@ -180,6 +180,17 @@ class Comparison(NamedTuple):
 
         out, health = route.over_grid(at, weights, self.known)
         return out, jax.tree.map(jnp.transpose, health)
+
+
+def padded_size(n: int) -> int:
+    """The least of a few numbers of rows that holds `n`: beyond the list, eight to an octave."""
+    for size in _PADDED_SIZES:
+        if size >= n:
+            return size
+    step = _PADDED_SIZES[-1] // 8
+    while 16 * step < n:
+        step *= 2
+    return -(-n // step) * step
 
 
 def _padded(x: AnyArray, extra: int) -> AnyArray:

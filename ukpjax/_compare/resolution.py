@@ -84,16 +84,20 @@ def huge_rows(
     return Huge(count.astype(norms.dtype), norms.argmax().astype(norms.dtype))
 
 
+def flattened(huge: Huge, names: list[str], n: int) -> list[str]:
+    """The first representation whose huge rows flatten the rest, if there is one."""
+    return [
+        f"`{names[hit[0]]}` has nearly all its variance in {int(huge.rows[*hit])} of {n} rows (row "
+        f"{int(huge.largest[*hit])} is the largest), so the others look alike and barely count. "
+        "Leave those rows out with `mask`."
+        for hit in np.argwhere(huge.rows > 0)[:1]
+    ]
+
+
 def collapses(health: Health, names: list[str], n: int, lam: np.ndarray) -> list[str]:
     """Why the estimate collapses, if it does. Fields of `health` have shape (len(names), L)."""
-    found = []
-    if health.huge is not None and (hits := np.argwhere(health.huge.rows > 0)).size:
-        count, largest = (int(field[tuple(hits[0])]) for field in health.huge)
-        found.append(
-            f"`{names[hits[0, 0]]}` has nearly all its variance in {count} of {n} rows (row "
-            f"{largest} is the largest), so the others look alike and barely count. Pass "
-            "`normalize='robust'`, or leave those rows out with `mask`."
-        )
+    found = [] if health.huge is None else flattened(health.huge, names, n)
+    found = [f"{problem} Or pass `normalize='robust'`." for problem in found]
     if (hits := np.argwhere(health.overlap < _ISOLATED)).size:
         found.append(
             f"The Gram matrix of `{names[hits[0, 0]]}` is nearly the identity, so all such "

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Int
 
+from ukpjax._linalg.hashing import index_hash
 from ukpjax._linalg.programs import compiled
 
 
@@ -29,7 +30,7 @@ def room(shape: tuple[int, ...], max_tokens: int) -> int:
 
 def real_tokens(shape: tuple[int, ...], mask: Any, xp: Any) -> Any:
     """A mask for a layer of this shape. A pooled row is real if any of its tokens is."""
-    mask = mask[:, None] if mask.ndim == 1 else mask
+    mask = mask.reshape(mask.shape[0], -1)
     return mask.any(1) if len(shape) == 2 else xp.broadcast_to(mask, shape[:2])
 
 
@@ -48,6 +49,16 @@ def chosen(real: Any, random: Any, size: int, xp: Any) -> tuple[Any, Any]:
     flat = xp.clip(xp.searchsorted(passed, ranks + 1), None, passed.shape[0] - 1)
     index = (flat,) if real.ndim == 1 else (flat // real.shape[1], flat % real.shape[1])
     return (index, (ranks < count) & (count >= 2)), ranks < xp.clip(count, 2, None)
+
+
+def few_of_each(real: np.ndarray, count: int, start: int) -> np.ndarray:
+    """`real`, with at most `count` tokens left in each row. The first row is input `start`.
+
+    The draw depends on the input's number and its real tokens alone, not on batches or padding.
+    """
+    numbers = (start + np.arange(len(real)))[:, None] << 32 | real.cumsum(axis=1)
+    order = np.lexsort([index_hash(numbers, seed=0), ~real])
+    return real & (order.argsort(axis=1) < count)
 
 
 def taken(layer: Any, places: Any, xp: Any) -> Any:

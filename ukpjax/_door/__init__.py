@@ -20,7 +20,7 @@ from ukpjax._door.examples import (
     described_examples,
     described_weighted,
 )
-from ukpjax._door.layers import paired_layers
+from ukpjax._door.layers import Named, paired_layers, token_rows
 from ukpjax._door.notices import ResolutionWarning, warn
 from ukpjax._door.options import (
     check_choice,
@@ -36,7 +36,6 @@ from ukpjax._door.options import (
     host_rng,
 )
 from ukpjax._door.representations import (
-    Named,
     as_mask,
     checked_labels,
     checked_rows,
@@ -46,3 +45,4 @@ from ukpjax._door.representations import (
 from ukpjax._door.schema import Schema, described
 from ukpjax._door.series import Reading, Series, described_series
 from ukpjax._door.tables import is_table
+from ukpjax._door.tokens import Tokens

@@ -147,7 +147,7 @@ def _check_real(x: AnyArray, name: str, where: str = "") -> None:
 
 
 def _on_host(x: Any, name: str) -> np.ndarray:
-    if type(x).__module__.startswith("ukpjax."):
+    if type(x).__module__.startswith("ukpjax.") and not isinstance(x, np.ndarray):
         raise TypeError(f"`{name}` is a {type(x).__name__}, which cannot go here. Pass an array.")
     try:
         array = x if isinstance(x, np.ma.MaskedArray) else np.asarray(_unwrapped(x, name))

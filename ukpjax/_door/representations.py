@@ -8,9 +8,8 @@ import numpy as np
 
 from ukpjax._door.alignment import aligned
 from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, is_concrete
-
-Named = dict[str, Any]
-"""Representations, keyed by what a message should call each."""
+from ukpjax._door.layers import Named, token_rows
+from ukpjax._door.tokens import Tokens
 
 
 def enumerated(reps: Any, name: str) -> Named:
@@ -34,6 +33,9 @@ def checked_rows(named: Named, mask: Any) -> tuple[dict[str, AnyArray], AnyArray
     """Finite float matrices on the same inputs, and the mask as booleans."""
     *reps, mask = aligned(named | {"mask": mask})
     named = dict(zip(named, reps, strict=True))
+    keep = None if mask is None else as_mask(mask)
+    if keep is not None:
+        named = {name: token_rows(rep, keep.shape, name) for name, rep in named.items()}
     rows = {name: as_rows(rep, name, finite=False) for name, rep in named.items()}
     (first, a), *rest = rows.items()
     for name, b in rest:
@@ -46,7 +48,7 @@ def checked_rows(named: Named, mask: Any) -> tuple[dict[str, AnyArray], AnyArray
             )
     if len(a) < 2:
         raise ValueError(f"`{first}` has {len(a)} rows. Pass at least 2: one for each input.")
-    keep = None if mask is None else _checked_mask(mask, len(a))
+    keep = None if keep is None else _checked_mask(keep, len(a))
     for name, x in rows.items():
         check_finite(x, name, keep, source=named[name])
     return rows, keep
@@ -67,19 +69,32 @@ def checked_labels(labels: Any, named: Named, rows: AnyArray, keep: AnyArray | N
     return y / np.where(peak > 0, peak, 1)
 
 
-def group_numbers(groups: Any, named: Named, keep: np.ndarray) -> np.ndarray:
-    """For each row that is kept, its group, counted in order of appearance."""
+def group_numbers(groups: Any, named: Named, keep: np.ndarray) -> np.ndarray | None:
+    """For each row that is kept, its group, counted in order of appearance; None if none is known.
+
+    Tokens, from `activations` or under a mask of several axes, have their inputs as groups.
+    """
+    inputs = {x.shape[0] for x in named.values() if len(getattr(x, "shape", ())) > 2} - {len(keep)}
+    known = [x.groups for x in named.values() if isinstance(x, Tokens)]
+    groups = next((g for g in [groups, *known, *map(range, inputs)] if g is not None), None)
+    if groups is None:
+        return None
     names = np.asarray(aligned(named | {"groups": groups})[-1])
+    if names.ndim and len(names) in inputs and len(keep) % names.size == 0:
+        names = np.repeat(names, len(keep) // names.size)
     if names.shape != keep.shape:
         raise ValueError(f"`groups` has shape {names.shape}. Pass one entry per row: {keep.shape}.")
     seen: dict[Any, int] = {}
     return np.array([seen.setdefault(name, len(seen)) for name in names[keep].tolist()])
 
 
-def _checked_mask(mask: Any, n: int) -> AnyArray:
-    keep = as_mask(mask)
-    if keep.shape != (n,):
-        raise ValueError(f"`mask` has shape {keep.shape}. Pass one entry per row: ({n},).")
+def _checked_mask(keep: AnyArray, n: int) -> AnyArray:
+    if keep.size != n or not keep.ndim:
+        raise ValueError(
+            f"`mask` has shape {keep.shape}. Pass one entry per row, ({n},), or per token of a "
+            "(batch, tokens, width) array."
+        )
+    keep = keep.reshape(n)
     if is_concrete(keep) and keep.sum() < 2:
         raise ValueError(f"`mask` keeps {keep.sum()} rows. Keep at least 2.")
     return keep

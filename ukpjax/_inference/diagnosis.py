@@ -81,8 +81,8 @@ def diagnose(
 
     Args:
         level: the interval's coverage.
-        groups: shape (n,), a name or number for each row, such as a token's sentence. Groups must
-            be independent draws; without them, rows must.
+        groups: shape (n,), a name or number for each row, such as its document. Groups must be
+            independent draws. Tokens bring their own; other rows that come in runs are not sound.
         splits: how many ways to halve the rows. Each costs a quarter to a half of one distance on
             many rows. Fewer give a wider interval.
     """

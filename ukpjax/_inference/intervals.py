@@ -28,6 +28,7 @@ class Intervals:
         sound: where they can be trusted.
         rows: the number of inputs.
         problems: why some cannot be, each with what to change.
+        measure: what was measured, in words.
     """
 
     value: Matrix
@@ -37,6 +38,7 @@ class Intervals:
     sound: Bool[np.ndarray, "... m k"]
     rows: int
     problems: tuple[str, ...]
+    measure: str = "UKP distance"
 
     def __str__(self) -> str:
         cell = np.vectorize(
@@ -64,7 +66,7 @@ def intervals(
 
     Args:
         reps, others: as in `pairwise`, but not fingerprints.
-        measure: "ukp", or the name of a function in `ukpjax.measures`.
+        measure: "ukp", or the name of one of `ukpjax.measures` but `cca`, `svcca` and `pwcca`.
         level, groups, splits: as in `diagnose`.
         progress: show a progress bar.
         options: the measure's own, such as `lam`, `relative`, `mask` or `tol`.
@@ -76,6 +78,8 @@ def intervals(
     )
     sound, problems = found.judged()
     interval = found.interval(level, 0 if measure in DISTANCES else -np.inf)
+    words = "relative " * bool(options.get("relative")) + measure.replace("ukp", "UKP distance")
     return Intervals(
-        found.value, found.standard_error, found.corrected, interval, sound, found.rows, problems
-    )
+        found.value, found.standard_error, found.corrected, interval, sound, found.rows, problems,
+        words,
+    )  # fmt: skip

@@ -1,7 +1,7 @@
 """Take UKP or another measure on all the rows and on parts of them, to make an `Estimate`."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -27,6 +27,7 @@ from ukpjax._door import (
     is_concrete,
 )
 from ukpjax._inference.estimates import Estimate
+from ukpjax._inference.runs import ROWS, in_runs
 from ukpjax._inference.subsamples import SMALL, Part, Statistic, Values, limits, subsampled
 from ukpjax._linalg.batching import member, rows_at
 from ukpjax._linalg.programs import compiled, is_readable
@@ -48,9 +49,9 @@ _SAMPLED_MEDIAN = (
     f"The median is taken on {MEDIAN_ROWS:,} rows, and the error bar misses the noise of that. Use "
     "no more rows than that, or scale each representation yourself and pass `normalize=False`."
 )
-_UNREGULARISED = (
-    "A CCA weighs directions that few rows span, and jumps as a sample gains or loses them. The "
-    "error bar misses that. Use `gulp`, which is CCA with a ridge."
+_RUNS = (
+    "The rows of `{}` come in runs of like ones, so they are not independent. Pass each row's text "
+    "or source as `groups`; or `groups=range(n)` if they are independent draws that were sorted."
 )
 
 
@@ -60,6 +61,7 @@ class Measured(NamedTuple):
     value: np.ndarray
     statistic: Statistic
     keep: np.ndarray
+    rows: Sequence[AnyArray]
     normalize: Any
     collapses: list[str]
     collapsed: np.ndarray | None = None  # By default, any collapse counts against every entry.
@@ -83,6 +85,11 @@ def estimated(
     """
     check_choice(measure, "measure", ["ukp", *(m for m in measures.__all__ if m != "pairwise")])
     check_count(splits, "splits", 2)
+    if measure in ("cca", "svcca", "pwcca"):
+        raise ValueError(
+            f"`{measure}` has no error bar that covers: it jumps as a sample gains or loses a "
+            "direction that few rows span. Use `gulp` or `ridge_cca`, which are CCA with a ridge."
+        )
     if measure == "gulp":
         measure, options = "ukp", {"normalize": True} | dict(**options, kernel=Linear())
     found = ukp(left, right, options) if measure == "ukp" else _other(measure, left, right, options)
@@ -91,7 +98,8 @@ def estimated(
 
     kept, value = np.flatnonzero(found.keep), np.asarray(found.value, np.float64)
     n, named = len(kept), left | (right or {})
-    numbers = np.arange(n) if groups is None else group_numbers(groups, named, found.keep)
+    groups = group_numbers(groups, named, found.keep)
+    numbers = np.arange(n) if groups is None else groups
     if (draws := int(numbers.max()) + 1) < 4:
         raise ValueError(
             f"An error bar compares halves of the {'rows' if groups is None else 'groups'}, and "
@@ -113,8 +121,10 @@ def estimated(
     collapsed = bool(collapses) if found.collapsed is None else found.collapsed
     if found.normalize == "median" and n > MEDIAN_ROWS:
         collapses, collapsed = [*collapses, _SAMPLED_MEDIAN], True
-    if measure in ("cca", "svcca", "pwcca"):
-        collapses, collapsed = [*collapses, _UNREGULARISED], True
+    for name, x in zip(named, found.rows, strict=True) if groups is None else ():
+        if in_runs(np.asarray(x)[kept[:ROWS]]):
+            collapses, collapsed = [*collapses, _RUNS.format(name)], True
+            break
     estimate = Estimate(
         value,
         limit,
@@ -172,7 +182,8 @@ def ukp(left: Named, right: Named | None, options: dict[str, Any]) -> Measured:
     collapsed = by_entry(np.reshape(list(map(bool, found)), whole.sizes)).any(axis=0)
     collapses = resolution.collapses(health, names, keep.sum(), lam)
     dimensions = by_entry(health.dimension)
-    return Measured(value, statistic, keep, whole.route.normalize, collapses, collapsed, dimensions)
+    rows, normalize = whole.rows, whole.route.normalize
+    return Measured(value, statistic, keep, rows, normalize, collapses, collapsed, dimensions)
 
 
 def _on(whole: Comparison, rows: AnyArray, keep: AnyArray) -> Comparison:
@@ -215,7 +226,7 @@ def _other(measure: str, left: Named, right: Named | None, options: dict[str, An
                 raise ValueError(f"{where}{error}") from None
 
     value, keep = measured(reps, mask), _keep(mask, len(reps[0]))
-    return Measured(value, statistic, keep, options.get("normalize"), collapses)
+    return Measured(value, statistic, keep, reps, options.get("normalize"), collapses)
 
 
 def _keep(mask: AnyArray | None, n: int) -> np.ndarray:

@@ -12,9 +12,10 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._compare import all_pairs, blocks
+from ukpjax._compare import all_pairs, blocks, resolution
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
 from ukpjax._compare.distances import distance
+from ukpjax._compare.representations import filled, normalized, row_weights
 from ukpjax._door import (
     Named,
     check_choice,
@@ -229,7 +230,14 @@ def _table(
         name, named, mask, options, m * (m - 1) // 2 if right is None else m * len(right)
     )
     n = whole.kept if is_concrete(whole.mask) else len(whole.rows[0])
+    whole = whole if running.get("memory_limit") else whole.padded()
     measure = _measure(name, whole, n, options)
+    scale = options.get("normalize") or True
+    if name not in ("cca", "mutual_knn", "rsa") and scale != "robust" and is_concrete(whole):
+        scale = scale if options.get("kernel") else True  # No scale helps the linear kernel.
+        huge = jax.device_get([_huge(x, whole.mask, scale) for x in whole.rows])
+        for problem in resolution.flattened(resolution.Huge(*np.transpose(huge)), list(named), n):
+            warn(problem)
     if right is None and name == "pwcca":  # One triangle does not give the other.
         whole, right = whole.among([*range(m)] * 2), left
     remedy = "Use fewer rows, or linear CKA on fewer columns than rows."
@@ -248,6 +256,12 @@ def _table(
                 "Use more rows than columns, or `ridge_cca`."
             )
     return _signed_root(table) if name == "distance_correlation" else table
+
+
+@compiled
+def _huge(x: Array, mask: Array | None, scale: bool | str) -> Any:
+    weights = row_weights(mask, len(x), x.dtype)
+    return resolution.huge_rows(x, normalized(filled(x, weights), weights), weights, scale)
 
 
 @compiled

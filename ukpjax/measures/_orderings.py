@@ -17,6 +17,7 @@ from ukpjax.kernels._profiles import safe_sqrt
 METRICS = ("correlation", "cosine", "euclidean")
 
 _TIED = 16  # Squared distances within this many units of rounding are equal.
+_TURNED = 4
 
 
 def unit_rows(x: Float[AnyArray, "n d"], metric: str, xp: Any = jnp) -> Float[AnyArray, "n d"]:
@@ -45,7 +46,13 @@ class _Ordering(Measure):
             return Pairs(normalized(x, weights), None).squared
         rows = unit_rows(x, self.metric)
         # A row of zeros has no direction. It gets one of its own, at right angles to the rest.
-        return Pairs(jnp.hstack([rows, ~rows.any(axis=1, keepdims=True)]), None).squared
+        squares = Pairs(jnp.hstack([rows, ~rows.any(axis=1, keepdims=True)]), None).squared
+        # The rounding of a row's offset turns its direction. Within that, two rows are the same.
+        fixed = lax.stop_gradient(x)
+        size = jnp.abs(fixed).max(axis=1)
+        span = jnp.ptp(fixed, axis=1) if self.metric == "correlation" else size
+        turn = jnp.where(span == 0, 0, _TURNED * jnp.finfo(x.dtype).eps * (1 + size / span))
+        return jnp.where(squares <= jnp.square(turn[:, None] + turn[None, :]), 0, squares)
 
     def compare(self, e: Any, f: Any) -> Array:
         return matmul(e, (e if f is None else f).T)

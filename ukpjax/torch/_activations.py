@@ -1,6 +1,7 @@
 """Record the outputs of named layers over a data loader."""
 
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -10,13 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils import data
 
-from ukpjax._door import check_choice, warn
+from ukpjax._compare.tokens import few_of_each
+from ukpjax._door import Tokens, check_choice, check_count
 from ukpjax._progress import progress_bar
 from ukpjax.torch._batches import Batch, Mask
-from ukpjax.torch._layouts import Layout, find_layouts, takes_time_first
+from ukpjax.torch._layouts import Layout, find_inputs, find_layouts
 from ukpjax.torch._loaders import check_loader
-from ukpjax.torch._modules import evaluating, hooked, masks_seen, matching, tensors_in
-from ukpjax.torch._pooling import POOLS, Pool, batch_axis, pool_rows, unpacked
+from ukpjax.torch._modules import evaluating, hooked, matching, seeded, tensors_in
+from ukpjax.torch._pooling import POOLS, Pool, pooled, unpacked
 
 Rows = dict[str, np.ndarray]
 
@@ -26,109 +28,98 @@ def activations(
     loader: Iterable[Any],
     *,
     layers: str | Iterable[str],
-    pool: Pool = "mean",
+    pool: Pool = "robust",
+    per_input: int | None = None,
     feature_axis: int | None = None,
     mask: Mask = None,
     progress: bool = False,
 ) -> dict[str, np.ndarray]:
-    """Run `model` over `loader` and return each layer's representation, of shape (n, width).
+    """Run `model` over `loader` and return each layer's rows by name, as NumPy arrays (n, width).
 
-    The model runs in eval mode without gradients, and is left as it was. A few trial runs on the
-    first input show where each layer keeps its batch and its features. Layers come back in the
+    The model runs in eval mode, seeded and without gradients, and is left as it was. A few trial
+    runs on one input show each layer's batch axis, features and mask. Layers come back in the
     order in which they ran. One that runs twice in a pass gives `name` and `name#2`.
 
     Args:
-        model: Any `torch.nn.Module`.
-        loader: Batches, in a fixed order. A tensor is passed as `model(batch)`, a tuple or list
-            as `model(batch[0])` with any padding mask that it holds, and a mapping as
-            `model(**batch)` without its `labels`.
-        layers: Names from `model.named_modules()`. `*` stands for any text without a dot, as in
-            `"encoder.layer.*"`, and `""` is the model itself. Of a layer that returns several
-            things, the first tensor is taken.
-        pool: How tokens or pixels become rows: `"mean"`, `"max"`, the `"first"` or `"last"`
-            unmasked one, `"tokens"` (each is a row), `"flatten"`, or a function
-            `(output, mask) -> rows`, which gets the batch on the first axis.
-        feature_axis: Where the features are in a layer's output. By default this is found out
-            for each layer.
-        mask: A function from a batch to an (n, tokens) tensor that is false on padding. By
-            default, the batch's `attention_mask` or `src_key_padding_mask`, or a tuple's mask.
-        progress: Show a progress bar.
-
-    Returns:
-        NumPy arrays by layer name: float64 from a float64 model, otherwise float32.
+        loader: Batches, in a fixed order. A tensor is passed as `model(batch)`, a tuple as
+            `model(batch[0])` with any mask it holds, and a mapping as `model(**batch)`.
+        layers: Names from `model.named_modules()`, in which `*` stands for any text without a dot.
+            `""` is the model itself. Of several things that a layer returns, the first is taken.
+        pool: How tokens or pixels become rows: `"robust"` (the mean, without huge tokens),
+            `"mean"`, `"max"`, `"first"`, `"last"`, `"flatten"`, `"tokens"` (each is a row, and
+            error bars know its input), or a function `(output, mask) -> rows`, batch first.
+        per_input: With `"tokens"`, the most to take from an input: the same for every model.
+        feature_axis: Where the features are in a layer's output, if that cannot be found out.
+        mask: A function from a batch to an (n, tokens) tensor that is false for what to leave out.
+            By default that is each layer's own padding.
     """
-    recorder = _Recorder(model, loader, layers, pool, feature_axis, mask)
+    recorder = _Recorder(model, loader, layers, pool, per_input, feature_axis, mask)
     parts: dict[str, list[np.ndarray]] = {}
     # A DataLoader over an IterableDataset has `__len__`, but may raise from it.
     unsized = isinstance(getattr(loader, "dataset", None), data.IterableDataset)
     total = None if unsized else operator.length_hint(loader) or None
     with progress_bar(total, "activations", progress) as bar, evaluating(model):
-        for rows in recorder.over(loader, contextlib.nullcontext):
+        for rows in recorder.batches(contextlib.nullcontext):
             for name, block in rows.items():
                 parts.setdefault(name, []).append(block)
             bar.update(1)
-    return {name: np.concatenate(parts.pop(name)) for name in list(parts)}
+    return {name: Tokens.joined(parts.pop(name)) for name in list(parts)}
 
 
 def stream(
-    model: nn.Module,
-    loader: Iterable[Any],
-    *,
-    layer: str,
-    pool: Pool = "mean",
-    feature_axis: int | None = None,
-    mask: Mask = None,
-) -> Callable[[], Iterator[np.ndarray]]:
-    """One layer's rows as a stream for `ukpjax.fingerprint`, with one batch in memory at a time.
+    model: nn.Module, loader: Any, *, layer: str | None = None, layers: Any = None, **options: Any
+) -> Callable[[], Iterator[Any]]:
+    """Rows for `ukpjax.fingerprint`, a batch at a time: an array of `layer`, or a dict of `layers`.
 
-    The model runs again on each pass. The arguments are those of `activations`.
+    The model runs again on each pass. `options` are the other arguments of `activations`.
     """
+    if (names := layer if layers is None else layers) is None or None not in (layer, layers):
+        raise TypeError("Pass either `layer` or `layers`.")
     if isinstance(loader, Iterator):
-        raise TypeError(
-            "`loader` is an iterator, which ends after one pass, and a fingerprint takes several. "
-            "Pass a DataLoader or a list."
-        )
-    recorder = _Recorder(model, loader, layer, pool, feature_axis, mask)
+        raise TypeError("`loader` is an iterator, but is read twice. Pass a DataLoader or a list.")
+    recorder = _Recorder(model, loader, names, **options)
 
-    def batches() -> Iterator[np.ndarray]:
-        # The model is its own self again at every yield.
-        for rows in recorder.over(loader, evaluating):
-            if len(rows) > 1:
-                raise ValueError(f"`layer` must give one output, but gives {list(rows)}.")
-            yield from rows.values()
+    def batches() -> Iterator[Any]:
+        for rows in recorder.batches(evaluating):  # The model is itself again at every yield.
+            if layers is None and len(rows) > 1:
+                raise ValueError(f"`layer` must give one output, not {list(rows)}. Use `layers`.")
+            yield from rows.values() if layers is None else [rows]
 
     return batches
 
 
+@dataclasses.dataclass
 class _Recorder:
-    def __init__(
-        self,
-        model: nn.Module,
-        loader: Iterable[Any],
-        layers: str | Iterable[str],
-        pool: Pool,
-        feature_axis: int | None,
-        mask: Mask,
-    ) -> None:
-        if not callable(pool):
-            check_choice(pool, "pool", POOLS)
-        check_loader(loader)
-        patterns = [layers] if isinstance(layers, str) else list(layers)
-        if not patterns:
-            raise ValueError("`layers` is empty. Name at least one of `model.named_modules()`.")
-        self.model, self.pool, self.feature_axis, self.mask = model, pool, feature_axis, mask
-        self.layers = {pattern: matching(model, pattern) for pattern in patterns}
-        self.modules = {name: m for found in self.layers.values() for name, m in found.items()}
-        self.time_first, self.layouts = False, dict[str, Layout]()
+    model: nn.Module
+    loader: Iterable[Any]
+    names: str | Iterable[str]
+    pool: Pool = "robust"
+    per_input: int | None = None
+    feature_axis: int | None = None
+    mask: Mask = None
 
-    def over(self, loader: Iterable[Any], mode: Callable[[nn.Module], Any]) -> Iterator[Rows]:
+    def __post_init__(self) -> None:
+        if self.per_input is not None:
+            check_count(self.per_input, "per_input")
+        if self.per_input or not callable(self.pool):
+            check_choice(self.pool, "pool", ["tokens"] if self.per_input else POOLS)
+        check_loader(self.loader)
+        if not (patterns := [self.names] if isinstance(self.names, str) else list(self.names)):
+            raise ValueError("`layers` is empty. Name at least one of `model.named_modules()`.")
+        self.layers = {pattern: matching(self.model, pattern) for pattern in patterns}
+        self.modules = {name: m for found in self.layers.values() for name, m in found.items()}
+        self.layouts: dict[str, Layout] = {}
+
+    def batches(self, mode: Callable[[nn.Module], Any]) -> Iterator[Rows]:
         """Each batch's rows by layer, recorded within the context `mode(model)`."""
-        expected = None
-        for index, batch in enumerate(loader):
-            with mode(self.model), torch.no_grad():
+        expected, start = None, 0
+        for index, given in enumerate(self.loader):
+            with mode(self.model), torch.no_grad(), seeded(self.model, index):
                 if index == 0 and not self.layouts:
-                    self.study(batch, getattr(loader, "collate_fn", None) is data.default_collate)
-                rows = self.record(Batch.read(self.model, batch, self.mask, self.time_first))
+                    self.study(given)
+                batch = Batch.read(self.model, given, self.mask, *self.inputs)
+                rows = self.record(batch, start)
+            start += batch.count or len(given)
             if _widths(rows) != (expected := expected or _widths(rows)):
                 raise ValueError(
                     f"Batch {index} gives layers and widths {_widths(rows)}, but the first gave "
@@ -138,99 +129,114 @@ class _Recorder:
         if expected is None:
             raise ValueError("`loader` gave no batches. If it is a used iterator, make a new one.")
 
-    def study(self, first: Any, stacked: bool) -> None:
-        """Learn the layouts from the first batch, which the loader may have `stacked` by rows."""
-        self.time_first = takes_time_first(self.model, Batch.read(self.model, first, self.mask))
-        if self.time_first and stacked:
+    def study(self, first: Any) -> None:
+        self.inputs = find_inputs(self.model, Batch.read(self.model, first, self.mask, False, {}))
+        if self.inputs[0] and getattr(self.loader, "collate_fn", None) is data.default_collate:
             raise ValueError(
                 "`loader` stacks the inputs along the first axis, but the model takes that axis "
                 "for time, and so mixes them. Build its layers with batch_first=True, or give the "
                 "loader a `collate_fn` that returns (tokens, batch, ...)."
             )
-        batch = Batch.read(self.model, first, self.mask, self.time_first)
+        batch = Batch.read(self.model, first, self.mask, *self.inputs)
         features = self.feature_axis is None and not callable(self.pool) and self.pool != "flatten"
-        batch = batch.padded_right() if any(batch.leads()) else batch
-        self.layouts = find_layouts(self.model, self.modules, batch, features)
+        self.layouts = find_layouts(self.model, self.modules, batch.padded_right(), features)
 
-    def record(self, batch: Batch) -> Rows:
-        """The rows that each input gives when no padding comes before it and shifts positions."""
-        if not any(batch.leads()):
-            return self.run(batch)
+    def record(self, batch: Batch, start: int) -> Rows:
+        """The rows that each input gives without padding. `start` inputs came before these."""
         by_token = all(layout.ndim > 2 for layout in self.layouts.values())
-        if by_token and "attention_mask" in batch.values and not callable(self.pool):
-            return self.run(batch.padded_right())
-        # A head or a `pool` of the user's may read either end, so the padding has to go.
+        movable = by_token and "attention_mask" in batch.values and not callable(self.pool)
+        if movable or not batch.shifted:
+            with contextlib.suppress(*[ValueError] * bool(batch.spans())):
+                return self.run(batch.padded_right(), start)
+        # No mask fits frames, and a head or a user's `pool` may read either end: cut the padding.
         with contextlib.suppress(RuntimeError, AssertionError, IndexError, ValueError):
-            first, *others = pieces = [self.run(piece) for piece in batch.unpadded()]
-            if all(_widths(other) == _widths(first) for other in others):
-                return {name: np.concatenate([rows[name] for rows in pieces]) for name in first}
-        return self.run(batch)  # A model of one length only: the padding is part of its input.
+            pieces = [self.run(piece, start + first) for first, piece in batch.unpadded()]
+            if all(_widths(piece) == _widths(pieces[0]) for piece in pieces):
+                return {name: Tokens.joined([rows[name] for rows in pieces]) for name in pieces[0]}
+        return self.run(batch, start)  # A model of one length: the padding is part of its input.
 
-    def run(self, batch: Batch) -> Rows:
-        rows: Rows = {}
-        spoiled: list[str] = []  # Layers that hold any padding that there is.
+    def run(self, batch: Batch, start: int) -> Rows:
+        taken: dict[str, tuple[Tensor, Any]] = {}
+        model, exposed, hidden = self.model, list[str](), list[Tensor]()
 
         def take(name: str, returned: Any) -> None:
-            spoiled.extend(name for x in tensors_in(returned)[:1] if x.ndim > 2 and not x.is_nested)
+            exposed.extend(name for x in tensors_in(returned)[:1] if x.ndim > 2 and not x.is_nested)
             try:
-                pooled = self.pooled(name, returned, batch)
+                rows, inputs = self.rows_of(name, returned, batch, start)
             except ValueError as error:
                 raise ValueError(f"Layer {name!r}: {error}") from error
-            # A copy, because the next layer may overwrite its input in place.
-            rows[name] = pooled.numpy(force=True).copy()
+            taken[name] = rows.clone(), inputs  # The next layer may overwrite its input in place.
 
-        unaware = batch.keep is None and not callable(self.pool)
-        with hooked(self.modules, take), masks_seen(self.model, unaware) as masks:
-            batch.run(self.model)
-        read = slice(1 if self.pool == "first" else None)
-        if spoiled and any(mask[..., read].any() for mask in masks):
-            warn(
+        def note(module: nn.Module, args: Any, kwargs: Any) -> None:
+            for mask in tensors_in([args[2:3], kwargs.get("src_key_padding_mask")]):
+                hidden.append(mask[..., 0] if self.pool == "first" else mask)
+
+        unaware = not batch.real and batch.keep is None and not callable(self.pool)
+        kinds = (nn.TransformerEncoder, nn.TransformerEncoderLayer) if unaware else ()
+        with hooked(self.modules, take, note, (m for m in model.modules() if isinstance(m, kinds))):
+            batch.run(model)
+        if exposed and any(mask.any() for mask in hidden):
+            raise ValueError(
                 f"The model masks padding, but the batch does not say where it is, so layer "
-                f"{spoiled[0]!r} is pooled over it. Pass `mask=`, as in `lambda ids: ids != 0`.",
-                UserWarning,
+                f"{exposed[0]!r} would be pooled over it. Pass `mask=`, as in `lambda x: x != 0`."
             )
         for pattern, found in self.layers.items():
-            if rows.keys().isdisjoint(found):
+            if taken.keys().isdisjoint(found):
                 raise ValueError(
                     f"Layer {pattern!r} is never called. If it only holds other layers, as a "
                     f"ModuleList does, ask for {pattern + '.*'!r}. If the model is compiled, pass "
                     "the original, after `torch.compiler.reset()`."
                 )
-        return rows
+        return {name: Tokens.of(rows.numpy(force=True), of) for name, (rows, of) in taken.items()}
 
-    def pooled(self, name: str, returned: Any, batch: Batch) -> Tensor:
-        axis, features = 0, self.feature_axis
-        if (ragged := unpacked(returned, batch.keep)) is not None:
-            output, keep = ragged
-            features = -1 if features is None else features
+    def rows_of(self, name: str, returned: Any, batch: Batch, start: int) -> tuple[Tensor, Any]:
+        """A layer's rows on its device; and if they are tokens, the input that each belongs to."""
+        if (ragged := unpacked(returned)) is not None:
+            (output, real), layout = ragged, Layout(ragged[0].ndim, (0,), -1)
+            chosen = batch.real.get("") if batch.keep is None else batch.keep
+            masks = [real if chosen is None else real & chosen[:, : real.shape[1]]]
         elif tensors := tensors_in(returned):
-            output, keep = tensors[0], batch.keep
-            layout = self.layouts.get(name) or self.layouts.get(name.partition("#")[0])
-            if layout is None or layout.ndim != output.ndim:
-                layout = Layout(output.ndim, None, None)
-            axis = batch_axis(output, layout, batch.count)
-            features = layout.features if features is None else features
+            output, known = tensors[0], self.layouts.get(name, self.layouts.get(name.split("#")[0]))
+            layout = known if known and known.ndim == output.ndim else Layout(output.ndim)
+            masks = [real for prefix, real in batch.real.items() if prefix not in layout.free]
+            masks = masks if batch.keep is None else [batch.keep]
         else:
             raise ValueError("it returns no tensor with a batch axis. Choose another layer.")
-        order = [axis, *(i for i in range(output.ndim) if i != axis)]
-        if output.ndim <= 2 or callable(self.pool) or self.pool == "flatten":
-            features = -1
-        elif features is None:
-            features = 2 if output.ndim == 3 else 1
-            warn(
-                f"Nothing in the model shows where layer {name!r} keeps its features, so axis "
-                f"{order[features]} of its {output.ndim} is taken. Pass `feature_axis`.",
-                UserWarning,
-            )
-        elif not -output.ndim <= features < output.ndim or features % output.ndim == axis:
+        shape, ndim, padded = tuple(output.shape), output.ndim, not all(m.all() for m in masks)
+        axis = layout.batch_axis(shape, batch.count)
+        output = output.to(torch.promote_types(output.dtype, torch.float32))
+        if callable(self.pool):
+            mask = masks[0].to(output.device, non_blocking=True) if masks else None
+            output = self.pool(output.movedim(axis, 0), mask)
+            return output.reshape(len(output), -1), None
+        if output.ndim > 2 and self.pool == "flatten" and padded:
+            raise ValueError('pool="flatten" would make features of the padding. Use another.')
+        if output.ndim <= 2 or self.pool == "flatten":
+            return output.movedim(axis, 0).reshape(shape[axis], -1), None
+
+        features = layout.features if self.feature_axis is None else self.feature_axis
+        if features is None or features not in {*range(-ndim, ndim)} - {axis, axis - ndim}:
             raise ValueError(
-                f"its output has shape {tuple(output.shape)}, with the inputs on axis {axis}, so "
-                f"`feature_axis` cannot be {features}."
+                f"its output has shape {shape}, with the inputs on axis {axis}. Pass the axis of "
+                f"its features as `feature_axis`, which cannot be {features} here."
             )
-        else:
-            features = order.index(features % output.ndim)
-        output = output.permute(order).to(torch.promote_types(output.dtype, torch.float32))
-        return pool_rows(output, keep, self.pool, features)
+        values = output.movedim((axis, features), (0, -1))
+        if layout.rigid and ndim == 3:  # Padding cannot be cut, but frames may have a whole stride.
+            t = values.shape[1]
+            masks = [m if m.shape[1] % t else m[:, :: m.shape[1] // t] for m in masks]
+        if padded and [mask.shape for mask in masks] != [values.shape[:-1]]:
+            raise ValueError(
+                f"a mask of shape {tuple(masks[0].shape)} does not fit its output's {shape}. "
+                "Set `feature_axis` or `mask`, or pass a function as `pool`."
+            )
+        values = values.flatten(1, -2)
+        keep = masks[0].flatten(1) if padded else torch.ones(values.shape[:2], dtype=torch.bool)
+        if self.per_input:
+            keep = torch.from_numpy(few_of_each(keep.numpy(), self.per_input, start))
+        # In a convolution's map, a few large pixels or frames are the signal.
+        plain = self.pool == "robust" and (ndim, features % ndim) != (3, 2)
+        rows = pooled(values, keep, "mean" if plain else self.pool)
+        return rows, start + keep.nonzero()[:, 0].numpy() if self.pool == "tokens" else None
 
 
 def _widths(rows: Rows) -> dict[str, int]:

@@ -1,9 +1,11 @@
 """A batch as the model's arguments, with its padding."""
 
+import contextlib
 import dataclasses
 import inspect
 import itertools
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,49 +15,56 @@ from ukpjax.torch._modules import is_dense, tensors_in
 
 Mask = Callable[[Any], Tensor] | None
 _KEEPS, _HIDES = "attention_mask", "src_key_padding_mask"
+_MASKS = re.compile(r"(?:src_|(.*_))?(attention|key_padding)_mask")
+_APART = ("decoder", "tgt", "pixel")  # These never share the main input's tokens.
 
 
 @dataclasses.dataclass(frozen=True)
 class Batch:
     """The arguments of one call, each with one entry per input along its first axis.
 
-    Attributes:
-        values: The positional argument under the key 0, and the others by name.
-        keep: The tokens to pool, (n, tokens).
-        real: The tokens that are not padding, where that is known.
-        turned: The keys of those that the model takes as (tokens, n, ...).
+    A sequence of tokens goes by the prefix of its arguments' names. The main one's is empty.
     """
 
-    values: dict[Any, Any]
-    keep: Tensor | None
-    real: Tensor | None
-    turned: tuple[Any, ...]
+    values: dict[Any, Any]  # The positional argument under the key 0, and the others by name.
+    real: dict[str, Tensor]  # By sequence, the tokens that are not padding, where that is known.
+    keep: Tensor | None  # The tokens to pool, if the user has chosen others than those.
+    turned: tuple[Any, ...]  # The keys of those that the model takes as (tokens, n, ...).
 
     @classmethod
-    def read(cls, model: nn.Module, batch: Any, mask: Mask, time_first: bool = False) -> "Batch":
+    def read(
+        cls, model: nn.Module, batch: Any, mask: Mask, time_first: bool, pads: dict[Any, int]
+    ) -> "Batch":
+        """`pads` holds the id that marks padding, for arguments that the model embeds so."""
         given, extras = batch, []
         if isinstance(batch, tuple | list) and not isinstance(batch[0], str):
             batch, *extras = batch
         values: dict[Any, Any] = {0: batch}
         if isinstance(batch, Mapping):
             values = {k: v for k, v in batch.items() if k not in ("label", "labels")}
-        turned = _sequences(values) if time_first else ()
+        sizes = {k: v.shape[1:2] for k, v in _data(values).items() if time_first}
+        turned = tuple(k for k, size in sizes.items() if size == _main(values).shape[1:2])
         values = _transposed(values, turned)
-        inputs, keep = _main(values), None
+        inputs, keep, real = _main(values), None, {}
         if mask is not None:
-            keep = _oriented(torch.as_tensor(mask(given)).bool(), inputs, time_first)
-        if values.get(_KEEPS) is not None:
-            real = torch.as_tensor(values[_KEEPS]).bool()
-        elif values.get(_HIDES) is not None:
-            real = ~values[_HIDES].bool()
-        else:
-            real, marks = _padding(inputs, extras, keep, time_first)
-            values |= {} if real is None else _mask_argument(model, real, marks, values)
+            keep = _oriented(torch.as_tensor(mask(given)).bool(), inputs, time_first).cpu()
+        for name, marks in values.items():
+            if marks is not None and (named := _MASKS.fullmatch(str(name))):
+                prefix, ones = (named[1] or "").rstrip("_"), torch.as_tensor(marks).bool().cpu()
+                if not prefix or any(str(key).startswith(prefix) for key in _data(values)):
+                    real[prefix] = ones if named[2] == "attention" else ~ones
+        ids = {_owner(key, real): values[key] != pad for key, pad in pads.items()}
+        if "" not in real:
+            found, marks = _padding(inputs, extras, keep, time_first)
+            if (found := ids.get("") if found is None else found) is not None:
+                real[""] = found.cpu()
+                values |= _mask_argument(model, found, marks, values)
+        for prefix in ids.keys() - real.keys():  # A decoder may start from the padding id.
+            real[prefix] = ids[prefix].cpu().index_fill(1, torch.tensor(0), True)
         if (weight := next(itertools.chain(model.parameters(), model.buffers()), None)) is not None:
-            values = {
-                k: v.to(weight.device) if torch.is_tensor(v) else v for k, v in values.items()
-            }
-        return cls(values, real if keep is None else keep, real, turned)
+            values |= {k: v.to(weight.device) for k, v in values.items() if torch.is_tensor(v)}
+        same = keep is None or ("" in real and torch.equal(keep, real[""]))
+        return cls(values, real, None if same else keep, turned)
 
     @property
     def inputs(self) -> Any:
@@ -75,11 +84,15 @@ class Batch:
         values = _transposed(self.values, self.turned)
         model(*([values.pop(0)] if 0 in values else []), **values)
 
-    def mapped(self, function: Callable[[Any], Any]) -> "Batch":
-        """With `function` applied to each tensor, the masks too."""
-        values = {k: function(v) if torch.is_tensor(v) else v for k, v in self.values.items()}
-        keep, real = (None if m is None else function(m) for m in (self.keep, self.real))
-        return Batch(values, keep, real, self.turned)
+    def mapped(self, function: Callable[[Any], Any], prefix: str | None = None) -> "Batch":
+        """With `function` applied to each tensor and mask, or to those of one sequence."""
+
+        def of(key: Any, x: Any) -> Any:
+            chosen = torch.is_tensor(x) and prefix in (None, _owner(key, self.real))
+            return function(x) if chosen else x
+
+        values, real = ({k: of(k, v) for k, v in d.items()} for d in (self.values, self.real))
+        return Batch(values, real, of("", self.keep), self.turned)
 
     def rows(self, rows: list[int]) -> "Batch":
         """Some of the inputs."""
@@ -89,30 +102,57 @@ class Batch:
         taken.values.update({k: [v[row] for row in rows] for k, v in lists.items()})
         return taken
 
-    def tokens(self, *index: Any) -> "Batch":
-        """With `index` applied to each tensor that has an entry for each input and token."""
-        shape = self.inputs.shape[:2]
-        return self.mapped(lambda x: x[index] if x.shape[:2] == shape else x)
+    def tokens(self, prefix: str, order: Tensor) -> "Batch":
+        """With these tokens of one sequence: the same for all inputs, or a row for each."""
+        shape = self.real[prefix].shape
+        index = torch.arange(shape[0])[:, None], order
 
-    def leads(self) -> list[int]:
-        """How much padding comes before each input, unless the batch gives the positions."""
-        if self.real is None or not self.resizable or "position_ids" in self.values:
-            return []
-        if self.real.ndim != 2 or self.inputs.shape[:2] != self.real.shape:
-            return []
-        return self.real.int().argmax(dim=1).tolist()
+        def taken(x: Tensor) -> Tensor:
+            return x[index] if x.shape[:2] == shape else x.mT[index].mT if _has(x, shape) else x
+
+        return self.mapped(taken, prefix)
+
+    def spans(self) -> dict[str, Tensor]:
+        """By sequence, each input's first real token and the one after its last: shape (n, 2)."""
+        data = _data(self.values).items()
+        return {
+            prefix: torch.stack([x.int().argmax(1), x.shape[1] - x.int().flip(1).argmax(1)], dim=1)
+            for prefix, x in self.real.items()
+            if self.resizable and x.ndim == 2
+            if any(_has(v, x.shape) and _owner(k, self.real) == prefix for k, v in data)
+        }
+
+    @property
+    def shifted(self) -> bool:
+        """Whether padding comes before an input, in a batch that does not give the positions."""
+        led = any(span[:, 0].any() for span in self.spans().values())
+        return led and "position_ids" not in self.values
 
     def padded_right(self) -> "Batch":
         """With the padding that came before each input moved behind it."""
-        n, length = self.inputs.shape[:2]
-        order = (torch.arange(length) + torch.tensor(self.leads())[:, None]) % length
-        return self.tokens(torch.arange(n)[:, None], order)
+        batch = self
+        for prefix, span in self.spans().items() if self.shifted else ():
+            length = self.real[prefix].shape[1]
+            batch = batch.tokens(prefix, (torch.arange(length) + span[:, :1]) % length)
+        return batch
 
-    def unpadded(self) -> list["Batch"]:
-        """The inputs in order, in smaller batches with no padding before them."""
-        leads = self.leads()
-        runs = itertools.groupby(range(len(leads)), leads.__getitem__)
-        return [self.rows(list(rows)).tokens(slice(None), slice(lead, None)) for lead, rows in runs]
+    def unpadded(self) -> Iterator[tuple[int, "Batch"]]:
+        """The inputs in order, in smaller batches with no padding, each after its first's index."""
+        each = torch.stack(list((spans := self.spans()).values()), dim=1).tolist()
+        for ends, run in itertools.groupby(range(len(each)), each.__getitem__):
+            piece = self.rows(rows := list(run))
+            for prefix, (start, stop) in zip(spans, ends, strict=True):
+                piece = piece.tokens(prefix, torch.arange(start, stop))
+            yield rows[0], piece
+
+
+def _has(x: Tensor, tokens: torch.Size) -> bool:
+    return x.shape[:2] == tokens or (x.ndim == 3 and x.shape[::2] == tokens)  # As in a spectrogram.
+
+
+def _owner(key: Any, known: dict[str, Tensor]) -> str:
+    """The sequence that an argument belongs to."""
+    return max((p for p in ["", *known, *_APART] if str(key).startswith(p)), key=len)
 
 
 def _data(values: dict[Any, Any]) -> dict[Any, Tensor]:
@@ -124,11 +164,6 @@ def _main(values: dict[Any, Any]) -> Any:
     return next(iter(_data(values).values()), None)
 
 
-def _sequences(values: dict[Any, Any]) -> tuple[Any, ...]:
-    """The keys of the tensors whose second axis is as long as the main input's."""
-    return tuple(k for k, v in _data(values).items() if v.shape[1:2] == _main(values).shape[1:2])
-
-
 def _transposed(values: dict[Any, Any], keys: tuple[Any, ...]) -> dict[Any, Any]:
     return values | {key: values[key].transpose(0, 1) for key in keys}
 
@@ -137,10 +172,9 @@ def _oriented(mask: Tensor, inputs: Any, time_first: bool) -> Tensor:
     """`mask` as (n, tokens), though beside a sequence-first input it may be (tokens, n)."""
     if not time_first or mask.ndim != 2 or mask.T.shape != inputs.shape[:2]:
         return mask
-    as_given = mask.shape == inputs.shape[:2] and (
-        _is_filler(inputs, mask != 0) or not _is_filler(inputs, mask.T != 0)
-    )
-    return mask if as_given else mask.T
+    plausible = mask.shape == inputs.shape[:2] and _is_filler(inputs, mask != 0)
+    neither = mask.shape == inputs.shape[:2] and not _is_filler(inputs, mask.T != 0)
+    return mask if plausible or neither else mask.T
 
 
 def _padding(inputs: Any, extras: list[Any], keep: Tensor | None, time_first: bool) -> Any:
@@ -177,14 +211,10 @@ def _readings(inputs: Tensor, extras: list[Any], time_first: bool) -> list[tuple
         if torch.is_tensor(extra) and is_dense(extra) and extra.ndim == 2:
             ones = _oriented(extra.bool(), inputs, time_first)
             if ones.shape == inputs.shape[:2] and ((extra == 0) | (extra == 1)).all():
-                readings += [(real, extra) for real in (ones, ~ones) if _ends_are_cut(real)]
+                for real in (ones, ~ones):  # Each row is one run of True, which reaches an end.
+                    if (real.any(dim=1) & (real.diff().sum(dim=1) <= 1)).all():
+                        readings.append((real, extra))
     return readings
-
-
-def _ends_are_cut(real: Tensor) -> bool:
-    """Whether each row is one run of True, as a padding mask's is."""
-    starts = real[:, :1].sum(dim=1) + (real[:, 1:] & ~real[:, :-1]).sum(dim=1)
-    return bool((starts == 1).all() and (real[:, 0] | real[:, -1]).all())
 
 
 def _is_filler(inputs: Tensor, real: Tensor) -> bool:
@@ -195,20 +225,14 @@ def _is_filler(inputs: Tensor, real: Tensor) -> bool:
 
 def _mask_argument(model: nn.Module, real: Tensor, marks: Any, values: Any) -> dict[str, Tensor]:
     """The padding in the form in which the model asks for it, if it does."""
-    model = getattr(model, "_orig_mod", model)
-    if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    try:
-        parameters = inspect.signature(model.forward).parameters
-    except ValueError:  # TorchScript.
-        return {}
+    model, parameters = getattr(model, "_orig_mod", model), dict[str, Any]()
+    wrapped = isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel)
+    with contextlib.suppress(ValueError):  # TorchScript has no signature.
+        parameters |= inspect.signature((model.module if wrapped else model).forward).parameters
     for name in sorted(parameters, key=lambda name: name not in (_KEEPS, _HIDES)):
         wanted = not real.all() or parameters[name].default is inspect.Parameter.empty
         if "mask" in name and name not in values and wanted:
-            if name == _HIDES:
-                return {name: ~real}
-            if name == _KEEPS:
-                return {name: real.to(torch.long if marks is None else marks.dtype)}
-            if marks is not None:
-                return {name: marks}
+            ones = real.to(torch.long if marks is None else marks.dtype)
+            if (argument := {_HIDES: ~real, _KEEPS: ones}.get(name, marks)) is not None:
+                return {name: argument}
     return {}

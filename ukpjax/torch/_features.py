@@ -15,16 +15,9 @@ from torch.overrides import TorchFunctionMode
 
 from ukpjax.torch._modules import is_dense, tensors_in
 
-_MAKES = {
-    1: re.compile(r"conv(_transpose)?\dd"),
-    -1: re.compile(
-        r"linear.*|addmm|embedding|one_hot|lstm|gru|rnn_.*|multi_head_attention_forward"
-    ),
-}
-_EXPECTS = {
-    1: re.compile(r"(batch|group|instance)_norm|.*pool\dd.*|interpolate"),
-    -1: re.compile(r"(layer|rms)_norm"),
-}
+_LAST = r"linear.*|addmm|embedding|one_hot|lstm|gru|rnn_.*|multi_head_attention_forward"
+_MAKES = {1: r"conv(_transpose)?\dd", -1: _LAST}
+_EXPECTS = {1: r"(batch|group|instance)_norm|.*pool\dd.*|interpolate", -1: r"(layer|rms)_norm"}
 _PERMUTES = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "__get__")
 _RESHAPES = ("reshape", "reshape_as", "view", "view_as", "flatten", "unflatten")
 
@@ -49,23 +42,21 @@ class FeatureTrace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         returned = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        sources, results = _dense([args, kwargs]), _dense(returned)
+        sources, results = ([*filter(is_dense, tensors_in(x))] for x in ([args, kwargs], returned))
         if not sources:
             return returned
-        made = next((axis for axis, names in _MAKES.items() if names.fullmatch(name)), None)
+        made = next((axis for axis, names in _MAKES.items() if re.fullmatch(names, name)), None)
         if name in ("matmul", "__matmul__") and isinstance(args[-1], nn.Parameter):
             made = -1
-        expected = next((axis for axis, names in _EXPECTS.items() if names.fullmatch(name)), made)
+        expected = next((axis for axis, kind in _EXPECTS.items() if re.fullmatch(kind, name)), made)
         if expected is not None and sources[0].is_floating_point() and sources[0].ndim > 1:
             self._expected.setdefault(self.node(sources[0]), expected % sources[0].ndim)
-        for result in results:
+        for result, source in itertools.product(results, sources):
             if made is not None:
                 self._made[self.node(result)] = made % result.ndim
-                continue
-            for source in sources:
-                if source is not result:
-                    axes = _carried(name, source, result)
-                    self._links.append((self.node(source), self.node(result), axes))
+            elif source is not result:
+                axes = _carried(name, source, result)
+                self._links.append((self.node(source), self.node(result), axes))
         return returned
 
     def axes(self) -> dict[int, int]:
@@ -87,18 +78,12 @@ class FeatureTrace(TorchFunctionMode):
         return {node: axis for node, (_, axis) in known.items()}
 
 
-def _dense(value: Any) -> list[Tensor]:
-    return [x for x in tensors_in(value) if is_dense(x)]
-
-
 def _carried(name: str, source: Tensor, result: Tensor) -> dict[int, int]:
     """For each axis of `source` that survives an operation, the axis of `result` that it is."""
     marks: list[list[Any]]
     if name in _RESHAPES and source.shape != result.shape:
-        marks = [
-            [(size, math.prod(x.shape[i + 1 :])) for i, size in enumerate(x.shape)]
-            for x in (source, result)
-        ]
+        shapes = source.shape, result.shape
+        marks = [[(size, math.prod(s[i + 1 :])) for i, size in enumerate(s)] for s in shapes]
     elif name in _PERMUTES or (result._base is not None and source.ndim != result.ndim):
         marks = [list(zip(x.shape, x.stride(), strict=True)) for x in (source, result)]
     elif source.ndim == result.ndim and name != "einsum":

@@ -14,14 +14,12 @@ _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSamp
 def check_loader(loader: Any) -> None:
     """Refuse a single batch, and a loader that shuffles."""
     if isinstance(loader, Tensor | np.ndarray | Mapping):
-        raise TypeError(
-            "`loader` must yield batches, but is a single batch. Wrap it in a list: `[batch]`."
-        )
+        raise TypeError("`loader` must yield batches, but is a single batch. Pass `[batch]`.")
     loader = getattr(loader, "iterable", loader)  # A progress bar around it.
     if not getattr(loader, "in_order", True) and loader.num_workers > 1:
         raise ValueError("`loader` gives batches as its workers finish. Pass in_order=True.")
     batched = getattr(loader, "batch_sampler", None)
-    if _shuffles(getattr(loader, "sampler", None) if batched is None else batched):
+    if _shuffles(getattr(loader, "sampler", ()) if batched is None else batched):
         raise ValueError(
             "`loader` shuffles, so the rows of two models would not describe the same inputs. "
             "Make it, and any sampler of its own, with shuffle=False."
@@ -29,13 +27,9 @@ def check_loader(loader: Any) -> None:
 
 
 def _shuffles(sampler: Any) -> bool:
-    if sampler is None:
-        return False
     inner = sampler
     while inner is not None:
-        if isinstance(inner, _RANDOM) or (
-            isinstance(inner, data.DistributedSampler) and inner.shuffle
-        ):
+        if isinstance(inner, _RANDOM) or getattr(inner, "shuffle", False) is True:
             return True
         if isinstance(inner, Iterator):  # Looking would use it up.
             return False

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ukpjax._compare import tokens
-from ukpjax._compare.comparisons import Reference
-from ukpjax._door import as_floats, check_count, check_key, paired_layers
+from ukpjax._compare.comparisons import Reference, padded_size
+from ukpjax._door import as_floats, check_count, check_key, paired_layers, token_rows
 from ukpjax.kernels import Kernel
 from ukpjax.torch._bridge import beside, evaluated
 
@@ -25,15 +25,17 @@ def squared_distance(a: Any, b: Any, **options: Any) -> Tensor:
     Args:
         a, b: Tensors with one row per input. One of them may be an array or a `ukpjax.reference`.
         options: `kernel`, `lam`, `normalize`, `mask` and the rest, as in `ukpjax.squared_distance`.
-
-    Returns:
-        A scalar tensor on the device of the first tensor.
     """
     tensors = _tensors([a, b], "Neither `a` nor `b` is a tensor", "squared_distance")
-    data = {
-        name: x if isinstance(x, (Reference, jax.Array)) else _as_tensor(x, name)
-        for name, x in [("a", a), ("b", b)]
-    }
+    data, mask = {"a": a, "b": b}, options.get("mask")
+    for name, x in data.items():
+        data[name] = x if isinstance(x, (Reference, jax.Array)) else _as_tensor(x, name)
+    if len(tensors) == 2 and a.ndim and b.ndim:  # Masked rows fill one of a few sizes.
+        keep = a.new_ones(a.shape[0]) if mask is None else _as_tensor(mask, "mask")
+        rows = [token_rows(x, keep.shape, k) for k, x in data.items()] + [keep.reshape(-1) != 0]
+        if (n := keep.numel()) == rows[0].shape[0] == rows[1].shape[0] and 1 < n < padded_size(n):
+            rows = [torch.cat([x, x.new_zeros(padded_size(n) - n, *x.shape[1:])]) for x in rows]
+            data["a"], data["b"], options["mask"] = rows
     return evaluated("squared_distance", data, options, tensors)
 
 
@@ -44,6 +46,7 @@ def alignment_loss(
     mask: Any = None,
     key: Any = None,
     max_tokens: int = 256,
+    feature_axis: int | None = None,
     kernel: Kernel | None = None,
     lam: Any = None,
     normalize: bool | str | None = None,
@@ -51,18 +54,15 @@ def alignment_loss(
 ) -> Tensor:
     """`ukpjax.alignment_loss` for tensors, computed as `ukpjax.torch.squared_distance` is.
 
-    PyTorch takes the tokens, so JAX compiles nothing for a new sequence length.
-
     Args:
         student, teacher: A tensor, or a list, tuple or dict of them, such as `hidden_states`.
-        mask: Shape (batch, tokens) or (batch,), and 0 or False for padding: an `attention_mask`.
         key: Which tokens to take: a seed that changes at each step, such as the step's number, as
             an integer or a tensor. Or a `torch.Generator`, or a JAX key.
     """
     if type(max_tokens) is not int or max_tokens < 2:  # `torch.compile` cannot follow the check.
         check_count(max_tokens, "max_tokens", minimum=2)
     keep = None if mask is None else _as_tensor(mask, "mask") != 0
-    pairs = paired_layers(student, teacher, keep, lambda x, name: x)
+    pairs = paired_layers(student, teacher, keep, lambda x, name: x, feature_axis, usual=1)
     layers = [x for pair in pairs for x in pair.values()]
     tensors = _tensors(layers, "No layer is a tensor", "alignment_loss")
     device, rows = tensors[0].device, []

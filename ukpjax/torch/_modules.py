@@ -7,7 +7,7 @@ import functools
 import re
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -41,8 +41,8 @@ def is_dense(tensor: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def hooked(layers: dict[str, nn.Module], take: Callable[[str, Any], None]) -> Iterator[None]:
-    """Call `take(name, returned)` after each layer; its second call is named `name#2`."""
+def hooked(layers: dict[str, nn.Module], take: Any, note: Any, watched: Any) -> Iterator[None]:
+    """Call `note(module, args, kwargs)` before each of `watched`, and `take` after each layer."""
     calls: collections.Counter[str] = collections.Counter()
 
     def hook(name: str, module: nn.Module, _: Any, returned: Any) -> None:
@@ -52,22 +52,19 @@ def hooked(layers: dict[str, nn.Module], take: Callable[[str, Any], None]) -> It
     with contextlib.ExitStack() as hooks:
         for name, module in layers.items():
             hooks.enter_context(module.register_forward_hook(functools.partial(hook, name)))
+        for module in watched:
+            hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
         yield
 
 
 @contextlib.contextmanager
-def masks_seen(model: nn.Module, look: bool) -> Iterator[list[Tensor]]:
-    """The padding masks that the model hands to PyTorch's transformer layers, if `look`."""
-    masks: list[Tensor] = []
-
-    def hook(module: nn.Module, args: Any, kwargs: Any) -> None:
-        masks.extend(tensors_in([args[2:3], kwargs.get("src_key_padding_mask")]))
-
-    with contextlib.ExitStack() as hooks:
-        for module in model.modules() if look else ():
-            if isinstance(module, nn.TransformerEncoder | nn.TransformerEncoderLayer):
-                hooks.enter_context(module.register_forward_pre_hook(hook, with_kwargs=True))
-        yield masks
+def seeded(model: nn.Module, seed: int) -> Iterator[None]:
+    """The same random numbers on every run, and none taken from the caller's generators."""
+    cards = {p.device.index for p in model.parameters() if p.is_cuda}
+    with torch.random.fork_rng(cards):
+        for rng in [torch.default_generator, *(torch.cuda.default_generators[i] for i in cards)]:
+            rng.manual_seed(seed)
+        yield
 
 
 @contextlib.contextmanager
@@ -76,37 +73,32 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     with contextlib.ExitStack() as restore, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The PyTorch API of nested tensors")
         # Compiled code skips hooks that came after it. Only `torch.compile` loads this module.
-        if "torch._dynamo" in sys.modules and hasattr(torch.compiler, "set_stance"):
+        if "torch._dynamo" in sys.modules:
             restore.enter_context(torch.compiler.set_stance("force_eager"))
-        before = {module: dict(vars(module)) for module in model.modules()}
-        switched: dict[nn.Module, dict[str, Any]] = {}
-        restore.callback(_restore_modes, before, switched)
+        saved = {module: dict(vars(module)) for module in model.modules()}
         with contextlib.suppress(NotImplementedError):  # An exported model has one mode.
             model.eval()
-        for module, was in before.items():
+        for module, was in saved.items():
             if type(module).train is nn.Module.train:  # Else its own `train` undoes the changes.
-                switched[module] = {k: v for k, v in was.items() if vars(module).get(k) is not v}
+                switched = {k: v for k, v in was.items() if vars(module).get(k) is not v}
+                restore.callback(vars(module).update, switched)
+        for module, was in reversed(
+            saved.items()
+        ):  # Parents go back first, and set their children.
+            if (on := was.get("training")) is not None:
+                restore.callback(lambda m, on: m.training == on or m.train(on), module, on)
         yield
-
-
-def _restore_modes(before: dict[nn.Module, Any], switched: dict[nn.Module, Any]) -> None:
-    for module, was in before.items():  # Parents come first, and set their children's modes.
-        if module.training != was.get("training", module.training):
-            module.train(was["training"])
-    for module, attributes in switched.items():
-        vars(module).update(attributes)
 
 
 @contextlib.contextmanager
 def forgotten(model: nn.Module) -> Iterator[None]:
     """A trial run, after which random numbers and a state kept in attributes are as before."""
-    before = [(m, type(m), dict(vars(m)), dict(m._buffers.items())) for m in model.modules()]
-    devices = {p.device for p in model.parameters() if p.is_cuda}
+    saved = [(m, type(m), dict(vars(m)), dict(m._buffers.items())) for m in model.modules()]
     try:
-        with torch.random.fork_rng(devices), warnings.catch_warnings(action="ignore"):
+        with seeded(model, 0), warnings.catch_warnings(action="ignore"):
             yield
     finally:
-        for module, kind, attributes, buffers in before:
+        for module, kind, attributes, buffers in saved:
             if type(module) is kind:  # A lazy module changes its class, once and for all.
                 vars(module).clear()
                 vars(module).update(attributes)

@@ -1,4 +1,7 @@
-"""From a layer's output on a batch to rows of features."""
+"""From a layer's output on a batch to rows of features.
+
+Masks lie on the host, and no value is read, so a device never has to wait.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,14 +10,16 @@ import torch
 from torch import Tensor
 from torch.nn.utils import rnn
 
-from ukpjax.torch._layouts import Layout
 from ukpjax.torch._modules import tensors_in
 
 Pool = str | Callable[[Tensor, Tensor | None], Tensor]
-POOLS = ("mean", "max", "first", "last", "tokens", "flatten")
+POOLS = ("robust", "mean", "max", "first", "last", "tokens", "flatten")
+
+_GAP = 3  # A token is huge if its norm is this many times that of every ordinary one.
+_ODDS = 1e6  # Among tokens of d features, a gap of g comes by chance about once in g^d.
 
 
-def unpacked(returned: Any, mask: Tensor | None) -> tuple[Tensor, Tensor] | None:
+def unpacked(returned: Any) -> tuple[Tensor, Tensor] | None:
     """A nested tensor or packed sequence as (n, tokens, ...) and its mask; else None."""
     packed = returned[0] if type(returned) is tuple and returned else returned
     if isinstance(packed, rnn.PackedSequence):
@@ -24,67 +29,30 @@ def unpacked(returned: Any, mask: Tensor | None) -> tuple[Tensor, Tensor] | None
     else:
         return None
     output = rnn.pad_sequence(parts, batch_first=True)
-    keep = torch.arange(output.shape[1]) < torch.tensor([len(part) for part in parts])[:, None]
-    return output, keep if mask is None else keep & mask[:, : output.shape[1]].cpu()
+    return output, torch.arange(output.shape[1]) < torch.tensor(list(map(len, parts)))[:, None]
 
 
-def batch_axis(output: Tensor, layout: Layout, count: int | None) -> int:
-    """The axis of `output` with one entry for each of `count` inputs."""
-    if count is None:
-        return 0
-    axes = [i for i, size in enumerate(output.shape) if size == count]
-    if layout.batch is not None:
-        axes = [i for i in axes if i in layout.batch][:1]
-    elif axes[:1] != [0]:
-        axes = []
-    elif output.ndim > 2 and count > 1 and set(axes) - {0, layout.features}:
-        raise ValueError(
-            f"its output has shape {tuple(output.shape)}, in which several axes could be the "
-            f"{count} inputs, and other numbers did not tell. Use another batch size."
-        )
-    if not axes:
-        raise ValueError(
-            f"its output has shape {tuple(output.shape)}, in which no axis is known to hold the "
-            f"batch of {count} inputs. Choose another layer, or build it with batch_first=True."
-        )
-    return axes[0]
-
-
-def pool_rows(output: Tensor, mask: Tensor | None, pool: Pool, feature_axis: int) -> Tensor:
-    """Reduce (n, ...) to (rows, width), leaving out the positions where `mask` is False."""
-    if callable(pool):
-        output = pool(output, mask)
-        return output.reshape(len(output), -1)
-    if output.ndim <= 2:
-        return output.reshape(len(output), -1)
-
-    padded = mask is not None and not bool(mask.all())
-    if pool == "flatten":
-        if padded:
-            raise ValueError(
-                'pool="flatten" would make features of the padding. Use "mean" or "tokens".'
-            )
-        return output.flatten(1)
-
-    features_last = output.movedim(feature_axis, -1)
-    values = features_last.flatten(1, -2)  # (n, positions, width)
-    if mask is None or not padded:
-        keep = values.new_ones(values.shape[:2], dtype=torch.bool)
-    elif mask.shape == features_last.shape[:-1]:
-        keep = mask.flatten(1).to(values.device)
-    else:
-        raise ValueError(
-            f"the mask has shape {tuple(mask.shape)}, which does not fit the output's "
-            f"{tuple(output.shape)}. Set `feature_axis`, or pass a function as `pool`."
-        )
-
-    if pool == "tokens":
-        return values[keep]
-    if not keep.any(dim=1).all():
+def pooled(values: Tensor, keep: Tensor, pool: str) -> Tensor:
+    """Reduce (n, positions, width) to (rows, width), leaving out where `keep` is False."""
+    if pool != "tokens" and not keep.any(dim=1).all():
         raise ValueError("the mask leaves an input with no token to pool. Drop empty inputs.")
-    if pool == "mean":
-        return values.masked_fill(~keep[..., None], 0).sum(dim=1) / keep.sum(dim=1, keepdim=True)
+    if pool in ("first", "last"):
+        seen = keep.cumsum(dim=1)  # Padding may be on either side.
+        keep = keep & (seen == (1 if pool == "first" else seen[:, -1:]))
+    if pool in ("first", "last", "tokens"):
+        return values[keep.nonzero().to(values.device, non_blocking=True).unbind(1)]
+    keep = keep.to(values.device, non_blocking=True)
+    keep = (_ordinary(values, keep) if pool == "robust" else keep)[..., None]
     if pool == "max":
-        return values.masked_fill(~keep[..., None], -torch.inf).amax(dim=1)
-    seen = keep.cumsum(dim=1)  # padding may be on either side
-    return values[keep & (seen == (1 if pool == "first" else seen[:, -1:]))]
+        return values.masked_fill(~keep, -torch.inf).amax(dim=1)
+    return values.masked_fill(~keep, 0).sum(dim=1) / keep.sum(dim=1)
+
+
+def _ordinary(values: Tensor, keep: Tensor) -> Tensor:
+    """`keep` without the tokens, up to a third of an input's, that lie beyond a gap in norm."""
+    norms, order = values.norm(dim=2).masked_fill(~keep, torch.inf).sort(dim=1)
+    gaps = (_ODDS ** (1 / values.count_nonzero(dim=2).gather(1, order))).clamp(min=_GAP)
+    count, rank = keep.sum(dim=1, keepdim=True), keep.new_ones(keep.shape).cumsum(dim=1)
+    beyond = (norms.roll(-1, 1) > gaps * norms) & (rank >= count - (count + 1) // 3)
+    limit = norms.masked_fill(~beyond, torch.inf).amin(dim=1, keepdim=True)
+    return keep & ~torch.zeros_like(keep).scatter(1, order, (norms > limit) & norms.isfinite())
