@@ -112,6 +112,12 @@ def test_fingerprints_are_those_of_the_api(ukp):
     refusal = ukp("compare a.fingerprint both.c.fingerprint --intervals", status=1).err
     assert "keep no rows, which --intervals needs" in refusal
 
+    ukpjax.save("model.ukp", dict(zip(["h.0", "h.1"], prints, strict=True)))
+    found = json.loads(ukp("compare model.ukp a.fingerprint --relative --json").out)
+    assert found["names"] == ["model:h.0", "model:h.1", "a"] and found["settings"]["relative"]
+    assert found["distances"][1][2] == ukpjax.distance(*prints, relative=True)
+    assert "model:h.1 is the only" in ukp("compare model.ukp --array h.1", status=1).err
+
     ukp(f"fingerprint b.npy {SMALL} -o other.safetensors")
     Path("cut.fingerprint").write_bytes(Path("a.fingerprint").read_bytes()[:-9])
     for more, message in [

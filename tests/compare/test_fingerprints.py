@@ -1,3 +1,4 @@
+import itertools
 from functools import cache
 
 import jax
@@ -5,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
-from tests.oracles import ACTIVATIONS, normalized
+from tests.oracles import ACTIVATIONS, normalized, relative
 from ukpjax import distance, kernels, pairwise
 from ukpjax._compare.fingerprints.fingerprint import (
     fingerprint,
@@ -235,3 +236,31 @@ def test_fingerprints_are_pytrees():
     found = jax.vmap(distance, (0, None))(stack, b)
     np.testing.assert_allclose(found, [expected, 0], rtol=1e-4)
     assert np.isnan(jax.jit(distance)(a, small(A, lam=0.5)))
+
+
+def test_every_layer_comes_from_two_passes():
+    layers, passes = {"b": B, "a": A, "wide": np.hstack([A, B])}, []
+
+    def batches():
+        passes.append(1)
+        return ({key: x[i : i + 70] for key, x in layers.items()} for i in range(0, N, 70))
+
+    for made in (small(batches), small(layers)):
+        assert list(made) == list(layers) and len(passes) == 2
+        for key, x in layers.items():
+            np.testing.assert_array_equal(made[key]._blocks, small(x)._blocks)
+    with pytest.raises(ValueError, match=r"`rep\['b'\]` holds NaN"):
+        small({"a": A, "b": np.nan * B})
+    with pytest.raises(ValueError, match="same keys"):
+        small(lambda: iter([{"a": A}, {"b": A}]))
+
+
+def test_relative_distances_are_within_their_error_of_the_exact_ones():
+    reps, lam = [A, B, NOISE + 3 * B, 0 * A], np.array([0.01, 1.0])
+    fps = [small(x, lam=lam) for x in reps]
+    found, error = pairwise(fps, relative=True), fingerprint_error(fps, relative=True)
+    for i, j, k in itertools.product(range(2), range(3), range(4)):
+        assert abs(found[i, j, k] - relative(reps[j], reps[k], lam[i])) <= error[i, j, k] + 1e-6
+    assert np.median(error) < 0.1 and not found[:, 3, 3].any()
+    traced = jax.jit(lambda a, b: distance(a, b, relative=True))(*fps[:2])
+    np.testing.assert_allclose(traced, found[:, 0, 1], rtol=1e-3)

@@ -1,5 +1,6 @@
 """`relative=True`, against the mean over every permutation and against its closed form."""
 
+import dataclasses
 import itertools
 from functools import partial
 
@@ -74,6 +75,6 @@ def test_the_gradient_matches_differences_and_is_finite_at_zero():
 def test_what_has_no_scale_is_refused():
     with pytest.raises(ValueError, match="needs the Frobenius norm"):
         relative(A, B, norm="operator")
-    small = ukpjax.fingerprint(A, size=8, rank=32)
-    with pytest.raises(ValueError, match="Pass the arrays"):
-        relative(small, small)
+    old = dataclasses.replace(ukpjax.fingerprint(A, size=8, rank=32), _totals=None)
+    with pytest.raises(ValueError, match="earlier release"):
+        relative(old, old)

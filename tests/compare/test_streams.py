@@ -19,8 +19,8 @@ def batched(x, size):
 
 def both_passes(rep):
     stream = Stream(rep, devices=1, progress=False)
-    survey = stream.survey(rank=50, seed=3)
-    return survey, [plain(chunk, survey) for chunk in stream.replay(survey)]
+    surveys = stream.survey(rank=50, seed=3)
+    return surveys[...], [plain(chunk, surveys[...]) for _, chunk in stream.replay(surveys)]
 
 
 def plain(chunk, survey):

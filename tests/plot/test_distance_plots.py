@@ -1,3 +1,4 @@
+import dataclasses
 import io
 from xml.etree import ElementTree
 
@@ -149,3 +150,22 @@ def test_images_stand_above_their_shares():
 def test_mistakes_are_named(draw, message):
     with pytest.raises(ValueError, match=message):
         draw()
+
+
+def words(ax):
+    ax.figure.canvas.draw()
+    return " ".join(text.get_text() for text in ax.figure.findobj(matplotlib.text.Text))
+
+
+@pytest.mark.parametrize("kind", ["heatmap", "layers", "dendrogram", "map", "lam"])
+def test_a_relative_distance_is_called_so(kind):
+    assert "relative UKP distance" in words(DRAW[kind](MATRIX, relative=True))
+
+
+def test_axes_name_their_models():
+    ax = DRAW["layers"](MATRIX, models=["student", "teacher"])
+    assert (ax.get_ylabel(), ax.get_xlabel()) == ("student", "teacher")
+    assert "relative" not in words(ax)
+    found = dataclasses.replace(bars(MATRIX), measure="relative gulp")
+    ax = plot.layer_curves(found, models=["student", "teacher"])
+    assert (ax.get_ylabel(), ax.get_xlabel()) == ("relative gulp", "student, against teacher")

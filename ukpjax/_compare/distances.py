@@ -68,7 +68,8 @@ def distance(
             takes the cheapest route for each λ, which on thousands of rows is that of `tol=1e-3`.
             It stays exact under `jit`, `vmap` and `grad`, and in float64. Past 200,000 rows it
             refuses what the exact route cannot hold.
-        mask: shape (n,), True for rows to keep. Other rows may hold anything.
+        mask: shape (n,), True for rows to keep. Other rows may hold anything. A mask of shape
+            (batch, tokens) or (batch, height, width) makes each token or pixel a row.
         norm: "frobenius", "operator" (the worst gap itself), "nuclear" or a Schatten order.
         filter: "tikhonov" (`s/(s + λ)`, the default) or "showalter" (`1 − exp(−s/λ)`), applied to
             the eigenvalues `s` of `K/n`.
@@ -200,11 +201,7 @@ def between_fingerprints(
         raise ValueError(
             "Fingerprints take no `tol`. `fingerprint_error` says how close they come."
         )
-    if options.pop("relative"):
-        raise ValueError(
-            "Fingerprints do not hold the sums that `relative=True` needs. Pass the arrays, with "
-            "`tol=` or `rank=` if they are large."
-        )
+    relative = options.pop("relative")
     if order != 2 or options["mask"] is not None or options["method"] != "auto":
         raise ValueError("Fingerprints give the Frobenius norm only, with no `mask` or `method`.")
     first = next(iter(reps.values()))
@@ -214,6 +211,7 @@ def between_fingerprints(
     settings.check_same("fingerprint", held | {"filter": "tikhonov", "method": "auto"}, options)
     lam = settings.lam_grid(first.lam, integrate)
     right = None if others is None else list(others.values())
-    squares = fingerprints.squared_distances(list(reps.values()), right)
+    squares = fingerprints.squared_distances(left := list(reps.values()), right)
+    squares = squares / fingerprints.unrelated(left, right) if relative else squares
     squares = norms.integrated(squares, jnp.asarray(lam, squares.dtype)) if integrate else squares
     return _sqrt(squares) if root else squares

@@ -4,6 +4,7 @@ import argparse
 import itertools
 import json
 import math
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from ukpjax.cli import _files, _options
 
 _DETAILS = """\
 Rows are paired by their ids in tables that have some, and otherwise by position.
-A file with several arrays gives one representation each.
+A file with several arrays or fingerprints gives one representation each.
 
 examples:
   ukpjax compare teacher.npy student.csv
@@ -64,7 +65,7 @@ def run(args: argparse.Namespace) -> None:
         rows = ([name, *row] for name, row in zip(names, distances, strict=True))
         _files.write_csv(args.output, [["", *names], *rows])
     if args.figure:
-        _draw(args.figure, _DRAWINGS[args.draw], names, distances)
+        _draw(args.figure, _DRAWINGS[args.draw], names, distances, bool(args.relative))
     print(json.dumps(result) if args.json else _as_text(result))
 
 
@@ -122,26 +123,35 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
         )
     if args.tol:
         raise ValueError("fingerprints take no --tol: their error was set when they were made.")
-    if refused := _options.given(args, "relative", "intervals", "level"):
+    if refused := _options.given(args, "intervals", "level"):
         raise ValueError(
             f"fingerprints keep no rows, which --{min(refused)} needs. Give the arrays."
         )
-    prints = [storage.load(path) for path in saved]
-    for path, found in zip(saved, prints, strict=True):
-        if not isinstance(found, Fingerprint):
-            raise ValueError(f"{path} holds a {type(found).__name__}, not a fingerprint.")
-        if found.lam.ndim:
-            raise ValueError(f"{path} holds a grid of λ. Compare it with `ukpjax.pairwise`.")
-    names = _short_names(saved)
+    names, sources, prints = [], [], []
+    for path, stem in zip(saved, _short_names(saved), strict=True):
+        held = storage.load(path)
+        items = held.items() if isinstance(held, dict) else [(None, held)]
+        for key, found in enumerate(held) if isinstance(held, list | tuple) else items:
+            if key is not None and not any(fnmatchcase(str(key), p) for p in args.array or "*"):
+                continue
+            if not isinstance(found, Fingerprint):
+                raise ValueError(f"{path} holds a {type(found).__name__}, not a fingerprint.")
+            if found.lam.ndim:
+                raise ValueError(f"{path} holds a grid of λ. Compare it with `ukpjax.pairwise`.")
+            names.append(stem if key is None else f"{stem}:{key}")
+            sources.append(path if key is None else f"{path}:{key}")
+            prints.append(found)
     _check_count(names)
+    relative = _options.given(args, "relative")
     try:
-        distances = ukpjax.pairwise(prints, **_options.probe_settings(args), rank=args.rank)
+        settings = _options.probe_settings(args) | relative
+        distances = ukpjax.pairwise(prints, **settings, rank=args.rank)
     except ValueError as error:
-        order = ", ".join(f"{i} is {path}" for i, path in enumerate(saved))
+        order = ", ".join(f"{i} is {name}" for i, name in enumerate(sources))
         raise ValueError(f"{error} ({order}.)") from error
     kept = ("kernel", "lam", "normalize", "rank", "rows", "size", "seed", "label")
-    result = _result(names, distances, {name: getattr(prints[0], name) for name in kept})
-    return result | {"errors": np.asarray(fingerprint_error(prints)).tolist()}
+    result = _result(names, distances, {name: getattr(prints[0], name) for name in kept} | relative)
+    return result | {"errors": np.asarray(fingerprint_error(prints, **relative)).tolist()}
 
 
 def _result(names: list[str], distances: Any, settings: dict[str, Any]) -> dict[str, Any]:
@@ -157,7 +167,8 @@ def _short_names(paths: list[Path]) -> list[str]:
 
 def _check_count(names: list[str]) -> None:
     if len(names) < 2:
-        raise ValueError(f"{names[0]} is the only representation. Give at least two.")
+        found = f"{names[0]} is the only representation" if names else "no name fits"
+        raise ValueError(f"{found}. Give at least two.")
 
 
 def _as_text(result: dict[str, Any]) -> str:
@@ -180,8 +191,8 @@ def _as_text(result: dict[str, Any]) -> str:
     return "\n".join(lines)
 
 
-def _draw(path: Path, drawing: str, names: list[str], distances: Any) -> None:
+def _draw(path: Path, drawing: str, names: list[str], distances: Any, relative: bool) -> None:
     from ukpjax import plot
 
     names = list(map(_files.printable, names))
-    _files.write_figure(path, getattr(plot, drawing)(distances, names=names))
+    _files.write_figure(path, getattr(plot, drawing)(distances, names=names, relative=relative))

@@ -24,6 +24,7 @@ def heatmap(
     *,
     names: Names = None,
     label: str = "UKP distance",
+    relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Colour an (M, M) matrix. Up to 12 representations, each cell also shows its value.
@@ -32,10 +33,11 @@ def heatmap(
         distances: The result of `pairwise(reps)`.
         names: One per representation. A dict gives its keys.
         label: What the colour bar measures.
+        relative: Whether `pairwise` was given `relative=True`, which the label then says.
     """
     matrix = _square(distances)
     ticks = labels(names, len(matrix))
-    ax = _colour_cells(matrix, ticks, ticks, label, ax)
+    ax = _colour_cells(matrix, ticks, ticks, _label(label, relative), ax)
     if len(matrix) <= _MOST_ANNOTATED:
         for (row, column), value in np.ndenumerate(matrix):
             colour = "white" if value <= matrix.min() + 0.55 * np.ptp(matrix) else "black"
@@ -48,7 +50,9 @@ def layers(
     *,
     names: Names = None,
     other_names: Names = None,
+    models: Names = None,
     label: str = "UKP distance",
+    relative: bool = False,
     similarity: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
@@ -59,13 +63,16 @@ def layers(
         names: M names for the rows. A dict, such as `ukpjax.torch.activations` returns, gives
             its keys.
         other_names: N names for the columns.
-        label: What the colour bar measures.
+        models: Two names for the axes: the model of the rows, and that of the columns.
+        label, relative: As in `heatmap`.
         similarity: Whether the nearest is the largest. By default, whether `label` is the name of
             a similarity, such as "CKA" or "linear CKA".
     """
     matrix = _finite(distances, "M, N")
     rows, columns = labels(names, len(matrix)), labels(other_names, matrix.shape[1], "other_names")
-    ax = _colour_cells(matrix, rows, columns, label, ax)
+    ax = _colour_cells(matrix, rows, columns, _label(label, relative), ax)
+    if models is not None:
+        ax.set(**dict(zip(["ylabel", "xlabel"], labels(models, 2, "models"), strict=True)))
     largest = _SIMILARITY.fullmatch(label) if similarity is None else similarity
     nearest = matrix.argmax(axis=1) if largest else matrix.argmin(axis=1)
     ax.scatter(nearest, range(len(matrix)), s=24, c="white", edgecolors="black")
@@ -77,8 +84,9 @@ def layer_curves(
     *,
     names: Names = None,
     other_names: Names = None,
+    models: Names = None,
     matched: bool = False,
-    label: str = "UKP distance",
+    label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw a measure layer by layer: its large-sample estimate, in the band of its intervals.
@@ -89,8 +97,9 @@ def layer_curves(
         found: `intervals(layers, others)` at one λ. Each of `others` gets a curve.
         names: M names for the layers. A dict gives its keys.
         other_names: N names for the curves.
+        models: Two names: the model of the layers, and that of the curves.
         matched: Draw one curve instead, of each layer against the other at the same depth.
-        label: What the vertical axis measures.
+        label: What the vertical axis measures. By default, `found` says.
     """
     if not isinstance(found, Intervals):
         raise TypeError(
@@ -113,7 +122,9 @@ def layer_curves(
     if other_names is not None and not matched:
         legend(ax, lines, labels(other_names, len(lines), "other_names"))
     ax.set_xticks(depth, ticks, rotation=45, ha="right", rotation_mode="anchor")
-    ax.set(ylabel=label)
+    ax.set(ylabel=found.measure if label is None else label)
+    if models is not None:
+        ax.set(xlabel="{}, against {}".format(*labels(models, 2, "models")))
     return ax
 
 
@@ -123,6 +134,7 @@ def dendrogram(
     names: Names = None,
     linkage: str = "average",
     label: str = "UKP distance",
+    relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Cluster the representations of an (M, M) matrix and draw the tree.
@@ -131,7 +143,7 @@ def dendrogram(
         distances: The result of `pairwise(reps)`.
         names: One per representation.
         linkage: A method of `scipy.cluster.hierarchy.linkage`.
-        label: What the horizontal axis measures.
+        label, relative: As in `heatmap`, for the horizontal axis.
     """
     matrix = _metric(distances)
     leaves = labels(names, len(matrix))
@@ -142,13 +154,19 @@ def dendrogram(
     for x, y, colour in zip(*(drawing[k] for k in ("dcoord", "icoord", "color_list")), strict=True):
         ax.plot(x, (np.array(y) - 5) / 10, color=colour)  # SciPy puts leaves at 5, 15, 25, ...
     ax.set_yticks(range(len(matrix)), [leaves[i] for i in drawing["leaves"]])
-    ax.set(xlim=(0, 1.05 * tree[:, 2].max() or 1), ylim=(len(matrix) - 0.5, -0.5), xlabel=label)
+    ax.set(xlim=(0, 1.05 * tree[:, 2].max() or 1), ylim=(len(matrix) - 0.5, -0.5))
+    ax.set(xlabel=_label(label, relative))
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
 
 def model_map(
-    distances: ArrayLike, *, names: Names = None, groups: Names = None, ax: Axes | None = None
+    distances: ArrayLike,
+    *,
+    names: Names = None,
+    groups: Names = None,
+    relative: bool = False,
+    ax: Axes | None = None,
 ) -> Axes:
     """Place representations in the plane by classical multidimensional scaling.
 
@@ -159,6 +177,7 @@ def model_map(
         distances: The (M, M) result of `pairwise(reps)`.
         names: Written beside the points, if given.
         groups: One label per representation, such as its architecture; sets colour and marker.
+        relative: As in `heatmap`. Such distances are only roughly Euclidean.
     """
     matrix = _metric(distances)
     centre = np.eye(len(matrix)) - 1 / len(matrix)
@@ -184,6 +203,8 @@ def model_map(
         for name, point, line in zip(labels(names, len(matrix)), points, lines, strict=True):
             offset = (0, 5 + 10 * line)
             ax.annotate(name, point, offset, textcoords="offset points", ha="center", size=8)
+    if relative:
+        ax.set(title=_label("UKP distance", relative))
     ax.margins(0.15)
     ax.set_aspect("equal", adjustable="datalim")
     ax.set(xlabel=f"{shares[0]:.0%} of variance", ylabel=f"{shares[1]:.0%} of variance")
@@ -196,6 +217,7 @@ def against_lam(
     *,
     names: Names = None,
     other_names: Names = None,
+    relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
     """Draw distance against λ on logarithmic axes, one curve per pair.
@@ -206,6 +228,7 @@ def against_lam(
             of shape (L, M, N). Without `others`, each pair is drawn once.
         names: M names. The legend is drawn for up to 10 pairs.
         other_names: N names, for `others`.
+        relative: As in `heatmap`.
     """
     grid, values = np.asarray(lam, float), np.asarray(distances, float)
     if grid.ndim != 1 or values.shape[:1] != grid.shape or values.ndim not in (1, 3):
@@ -229,8 +252,12 @@ def against_lam(
     else:
         ax.plot(grid[order], values[order], marker=".")
     scale = "log" if (values > 0).any() else "linear"
-    ax.set(xscale="log", yscale=scale, xlabel="λ", ylabel="UKP distance")
+    ax.set(xscale="log", yscale=scale, xlabel="λ", ylabel=_label("UKP distance", relative))
     return ax
+
+
+def _label(label: str, relative: bool) -> str:
+    return f"relative {label} (1 is unrelated)" if relative else label
 
 
 def _colour_cells(

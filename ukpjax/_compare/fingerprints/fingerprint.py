@@ -13,8 +13,8 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import resolution
 from ukpjax._compare.clipping import Whole, clipped
-from ukpjax._compare.fingerprints.sketches import BLOCKS, TAIL_BLOCKS, sketches, sum_rows
-from ukpjax._compare.fingerprints.streams import Chunk, Stream, Survey, head, rescaled
+from ukpjax._compare.fingerprints.sketches import BLOCKS, TAIL_BLOCKS, Summing, sketches
+from ukpjax._compare.fingerprints.streams import Chunk, Stream, Survey, head, named, rescaled
 from ukpjax._compare.medians import MEDIAN_ROWS, median_distance
 from ukpjax._compare.settings import lam_grid, normalization, same_setting
 from ukpjax._door import check_count, check_mesh, enumerated, is_concrete, warn
@@ -26,6 +26,9 @@ from ukpjax.kernels import Gaussian, Kernel
 from ukpjax.kernels._base import as_kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._parameters import thawed
+
+_ROUNDING = 1e-6  # Of float32 sums, relative to them.
+_SAMPLED_BULK = 0.02  # By how much of itself a distance may move, if a sample sets the scale.
 
 
 class Fingerprint(Stored):
@@ -51,6 +54,7 @@ class Fingerprint(Stored):
     _missed: float  # tr(K − FFᵀ) / n
     _gained: float  # By how much the later half of the landmarks lowered that.
     _pulled: float | None = None  # How far "robust" departs from True on these rows, from 0 to 1.
+    _totals: Float[np.ndarray, "*L 3"] | None = None  # tr H, 1ᵀH1 and ‖H‖².
 
     def _serves(self, normalize: bool | str) -> bool:
         """Whether it is what this setting gives. Without huge rows, True and "robust" agree."""
@@ -81,7 +85,7 @@ def fingerprint(
     label: str | None = None,
     progress: bool = False,
     mesh: Mesh | None = None,
-) -> Fingerprint:
+) -> Any:
     """Summarise one representation, in time linear in its rows and in memory that ignores them.
 
     Fingerprints made with the same settings, from the same inputs in the same order, stand in for
@@ -90,7 +94,8 @@ def fingerprint(
 
     Args:
         rep: an array with one row per input, which may be a memory map; or a function of no
-            arguments that returns a fresh iterator over the same batches each time.
+            arguments that returns a fresh iterator over the same batches each time. If it or
+            its batches are dicts of layers, a dict of their fingerprints comes back.
         kernel: as in `distance`; `Gaussian(1.0)` by default.
         lam: as in `distance`. A grid takes no further pass, but a sketch of its own for each value.
         normalize: as in `distance`. A median, or the bulk, is measured on a sample of the rows.
@@ -112,34 +117,44 @@ def fingerprint(
         raise TypeError(f"`label` must be a string or None, but is {label!r}.")
 
     stream = Stream(rep, devices=1 if mesh is None else mesh.size, progress=progress)
-    survey = stream.survey(rank=max(rank, MEDIAN_ROWS), seed=seed)
-    n, dtype = survey.rows, survey.landmarks.values.dtype
-    scaled, pulled = _scaling(survey, kernel, normalize)
-    landmarks = head(scaled(survey.landmarks), rank)
-    # Where `lam` allows, float64 takes float32's jitter, so that their fingerprints agree.
-    jitter = np.asarray(min(float(np.finfo(np.float32).eps), 1e-3 * lam.min()), dtype)
-    basis, shape = _basis(kernel, landmarks, jitter, normalize)
-    chunks = ((scaled(chunk), chunk.length) for chunk in stream.replay(survey))
-    buckets = BLOCKS * -(-size // 8)
-    sums = sum_rows(kernel, landmarks, basis, chunks, buckets=buckets, seed=seed, mesh=mesh)
-    parts, gained = jax.device_get(sketches(sums, (n * lam.reshape(-1)).astype(dtype)))
-    blocks, tail, dimension = (p.reshape(lam.shape + p.shape[1:]).astype(np.float32) for p in parts)
-    residuals, residual = jax.device_get((sums.residuals, sums.residual))
-    if not np.isfinite(blocks).all():
-        raise ValueError(
-            f"The fingerprint of `rep` is not finite in {dtype}: `kernel` overflows on it or is "
-            "not positive definite, or `lam` is too small. Check the kernel, use "
-            "`normalize=True`, or raise `lam`."
+    surveys = stream.survey(rank=max(rank, MEDIAN_ROWS), seed=seed)
+    scaled, pulled, shapes, summing = {}, {}, {}, {}
+    for layer, survey in surveys.items():
+        scaled[layer], pulled[layer] = _scaling(survey, kernel, normalize)
+        landmarks = head(scaled[layer](survey.landmarks), rank)
+        # Where `lam` allows, float64 takes float32's jitter, so that their fingerprints agree.
+        jitter = np.asarray(min(float(np.finfo(np.float32).eps), 1e-3 * lam.min()), landmarks.dtype)
+        basis, shapes[layer] = _basis(kernel, landmarks, jitter, normalize)
+        summing[layer] = Summing(kernel, landmarks, basis, BLOCKS * -(-size // 8), seed, mesh)
+    for layer, chunk in stream.replay(surveys):
+        summing[layer].add(scaled[layer](chunk), chunk.length)
+
+    made = {}
+    for layer, survey in surveys.items():
+        sums, n = summing.pop(layer).total(), survey.rows
+        dtype = sums.moments.dtype
+        parts, gained = jax.device_get(sketches(sums, (n * lam.reshape(-1)).astype(dtype)))
+        blocks, tail, totals = (
+            p.reshape(lam.shape + p.shape[1:]).astype(np.float32) for p in parts
         )
-    fp = Fingerprint(
-        *(kernel, lam, normalize, int(size), int(rank), seed, label, n, blocks, tail),
-        _residuals=residuals.astype(np.float32) / n,
-        _missed=max(float(residual) / n, 0.0),
-        _gained=float(gained) / n,
-        _pulled=pulled,
-    )
-    _warn_if_unresolved(fp, jax.device_get(shape), dimension.reshape(-1))
-    return fp
+        residuals, residual = jax.device_get((sums.residuals, sums.residual))
+        if not np.isfinite(blocks).all():
+            raise ValueError(
+                f"The fingerprint of `{named(layer)}` is not finite in {dtype}: `kernel` overflows "
+                "on it or is not positive definite, or `lam` is too small. Check the kernel, use "
+                "the default `normalize`, or raise `lam`."
+            )
+        made[layer] = Fingerprint(
+            *(kernel, lam, normalize, int(size), int(rank), seed, label, n, blocks, tail),
+            _residuals=residuals.astype(np.float32) / n,
+            _missed=max(float(residual) / n, 0.0),
+            _gained=float(gained) / n,
+            _pulled=pulled[layer],
+            _totals=totals,
+        )
+        shape = jax.device_get(shapes[layer])
+        _warn_if_unresolved(made[layer], named(layer), shape, totals[..., 0].reshape(-1))
+    return made.get(..., made)
 
 
 def _scaling(
@@ -197,23 +212,23 @@ def _seed(key: Any) -> int:
     return int(key)
 
 
-def _warn_if_unresolved(fp: Fingerprint, shape: resolution.Shape, dimension: np.ndarray) -> None:
+def _warn_if_unresolved(fp: Fingerprint, name: str, shape: Any, dimension: np.ndarray) -> None:
     n, m, lam = fp.rows, min(fp.rank, fp.rows), fp.lam.reshape(-1)
     diagonal, overlap, contrast, huge = shape
     # What the features miss acts like a multiple of the identity, and adds to tr H as one would.
     dimension = dimension + (n - dimension) * fp._missed / (n * lam + fp._missed)
     fields = np.broadcast_arrays(dimension, 0, 0, overlap * n / m, contrast)
     health: Any = resolution.Health(*(field[None] for field in fields))  # type: ignore[arg-type]
-    problems = resolution.collapses(health, ["rep"], n, lam)
+    problems = resolution.collapses(health, [name], n, lam)
     if huge and huge.rows:
         problems.append(
-            "`rep` has nearly all its variance in a few rows, so the others look alike and barely "
-            "count. Pass `normalize='robust'`, or leave those rows out."
+            f"`{name}` has nearly all its variance in a few rows, so the others look alike and "
+            "barely count. Pass `normalize='robust'`, or leave those rows out."
         )
     if not problems and fp._missed > diagonal / 2:
         problems.append(
-            f"`rank` = {fp.rank} leaves out over half of the Gram matrix of `rep`, so distances "
-            "will be rough. Raise `rank` or the lengthscale."
+            f"`rank` = {fp.rank} leaves out over half of the Gram matrix of `{name}`, so "
+            "distances will be rough. Raise `rank` or the lengthscale."
         )
     if lam.min() < 100 * np.finfo(diagonal.dtype).eps * diagonal:
         problems.append(
@@ -251,9 +266,27 @@ def squared_distances(
     )
 
 
+def unrelated(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None) -> Any:
+    """The mean squared distance over all orders of one side's rows; infinite where that is 0."""
+    sides: Any = [[fp._totals for fp in side] for side in (fps, others or fps)]
+    if any(totals is None for side in sides for totals in side):
+        raise ValueError(
+            "A fingerprint from an earlier release lacks the sums that `relative=True` needs. Make "
+            "it again, or drop `relative`."
+        )
+    xp, n = np if is_concrete(sides) else jnp, float(fps[0].rows)
+    a, b = (xp.moveaxis(xp.stack(side, axis=-1), -2, 0) for side in sides)
+    a, b = a[..., :, None], b[..., None, :]
+    overlap = a[0] * b[0] / n + (a[1] - a[0]) / n * (b[1] - b[0]) / (n - 1)
+    squares = a[2] + b[2] - 2 * overlap
+    return xp.where(squares > _ROUNDING * (a[2] + b[2]), squares, xp.inf)
+
+
 def fingerprint_error(
     fps: Fingerprint | Sequence[Fingerprint],
     others: Fingerprint | Sequence[Fingerprint] | None = None,
+    *,
+    relative: bool = False,
 ) -> Float[Array, "*L M N"]:
     """How far distances between fingerprints may lie from the exact ones on the same rows.
 
@@ -263,12 +296,13 @@ def fingerprint_error(
 
     Args:
         fps, others: two fingerprints, as for `distance`; or one or two lists, as for `pairwise`.
+        relative: give the errors of relative distances.
 
     Returns:
         Absolute errors, shaped like the distances.
     """
     if isinstance(fps, Fingerprint) and isinstance(others, Fingerprint):
-        return fingerprint_error([fps], [others])[..., 0, 0]
+        return fingerprint_error([fps], [others], relative=relative)[..., 0, 0]
     fps, others = _listed(fps), None if others is None else _listed(others)
     _check_comparable(fps, others)
     if not is_concrete(fps, others):
@@ -297,7 +331,11 @@ def fingerprint_error(
     # An outlier that is no landmark shows in no step, but in its own residual.
     (outliers,) = _by_block(fps, others, lambda fp: fp._residuals[None, None])
     outliers = outliers / fps[0].lam[..., None, None] ** 2
-    return jnp.asarray(shift(sampling) + steps_left * moved + shift(outliers))
+    error = shift(sampling) + steps_left * moved + shift(outliers)
+    ours, theirs = ([fp._pulled or 0 for fp in side] for side in (fps, others or fps))
+    pulled = np.maximum.outer(ours, theirs)
+    error += _SAMPLED_BULK * pulled * distance * (fps[0].rows > max(fps[0].rank, MEDIAN_ROWS))
+    return jnp.asarray(error / np.sqrt(unrelated(fps, others)) if relative else error)
 
 
 def _listed(fps: Fingerprint | Iterable[Fingerprint]) -> list[Fingerprint]:

@@ -9,7 +9,7 @@ after which each diagonal block is by itself an unbiased sketch of H, and only t
 The buckets, the signs and the transform are part of the file format.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -36,6 +36,7 @@ class Sums(NamedTuple):
     """Sums over rows. A row's residual is the part of `k(x, x)` that its features miss."""
 
     moments: Float[Array, "m m"]  # FᵀF
+    columns: Float[Array, " m"]  # Fᵀ1
     left: Float[Array, "buckets m"]  # PᵀF
     right: Float[Array, "buckets m"]  # QᵀF
     residuals: Float[Array, " buckets"]  # Pᵀ residuals
@@ -60,36 +61,35 @@ def placement(
     return np.stack(places, axis=1).astype(np.int32), np.stack(signs, axis=1).astype(np.float32)
 
 
-def sum_rows(
-    kernel: Kernel,
-    landmarks: Float[Array, "m width"],
-    basis: Float[Array, "m m"],
-    chunks: Iterable[tuple[Float[Array, "height width"], int]],
-    *,
-    buckets: int,
-    seed: int,
-    mesh: Mesh | None,
-) -> Sums:
-    """Add up chunks of so many rows. Each device keeps sums of its own, which meet at the end."""
+class Summing:
+    """Adds up chunks of rows. Each device keeps sums of its own, which meet at the end."""
 
-    def place(x: Any, split: bool = True) -> Any:
-        if mesh is None or not eqx.is_array(x):
+    def __init__(
+        self, kernel: Kernel, landmarks: Array, basis: Array, buckets: int, seed: int, mesh: Any
+    ) -> None:
+        self._mesh, self._start = mesh, 0
+        self._placement = partial(placement, buckets=buckets, seed=seed)
+        self._shared = jax.tree.map(partial(self._place, split=False), (kernel, landmarks, basis))
+        devices = 1 if mesh is None else mesh.size
+        self._sums = jax.tree.map(self._place, _zeros(basis, buckets, devices))
+
+    def _place(self, x: Any, split: bool = True) -> Any:
+        if (mesh := self._mesh) is None or not eqx.is_array(x):
             return x
         sharding = NamedSharding(mesh, PartitionSpec(mesh.axis_names) if split else PartitionSpec())
         return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
 
-    shared = jax.tree.map(partial(place, split=False), (kernel, landmarks, basis))
-    sums = jax.tree.map(place, _zeros(basis, buckets, 1 if mesh is None else mesh.size))
-    start = 0
-    for rows, count in chunks:
-        places, signs = placement(start, len(rows), buckets=buckets, seed=seed)
+    def add(self, rows: Float[Array, "height width"], count: int) -> None:
+        places, signs = self._placement(self._start, len(rows))
         signs[count:] = 0  # Padding.
         # Waiting here keeps one chunk in flight while the next is read, and no more.
-        jax.block_until_ready(sums)
-        features = _features(shared, place(rows), mesh)
-        sums = _add(sums, (*features, place(places), place(signs)), mesh)
-        start += count
-    return _total(sums, mesh)
+        jax.block_until_ready(self._sums)
+        features = _features(self._shared, self._place(rows), self._mesh)
+        self._sums = _add(self._sums, (*features, *map(self._place, (places, signs))), self._mesh)
+        self._start += count
+
+    def total(self) -> Sums:
+        return _total(self._sums, self._mesh)
 
 
 def _by_rows(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., Any]:
@@ -104,7 +104,7 @@ def _by_rows(function: Callable[..., Any], mesh: Mesh | None) -> Callable[..., A
 @compiled
 def _zeros(basis: Array, buckets: int, devices: int) -> Sums:
     m = len(basis)
-    shapes = [(m, m), (buckets, m), (buckets, m), (buckets,), ()]
+    shapes = [(m, m), (m,), (buckets, m), (buckets, m), (buckets,), ()]
     return Sums(*(jnp.zeros((devices, *shape), basis.dtype) for shape in shapes))
 
 
@@ -131,6 +131,7 @@ def _add(sums: Sums, batch: tuple[Array, ...], mesh: Mesh | None) -> Sums:
         residuals = real * diagonal.astype(signs.dtype) - jnp.square(features).sum(axis=1)
         return Sums(
             sums.moments + matmul(features.T, features)[None],
+            sums.columns + features.sum(axis=0)[None],
             sums.left.at[0, places[:, 0]].add(signs[:, :1] * features),
             sums.right.at[0, places[:, 1]].add(signs[:, 1:] * features),
             sums.residuals.at[0, places[:, 0]].add(signs[:, 0] * residuals),
@@ -160,19 +161,20 @@ def sketches(sums: Sums, ridges: Float[Array, " L"]) -> tuple[Any, Float[Array, 
     return each, jnp.diagonal(sums.moments)[m // 2 :].sum()
 
 
-def _sketch(
-    sums: Sums, ridge: Float[Array, ""]
-) -> tuple[Float[Array, "blocks side side"], Float[Array, "tail side side"], Float[Array, ""]]:
-    """The blocks; what the later half of the landmarks adds to them; and tr H."""
+def _sketch(sums: Sums, ridge: Float[Array, ""]) -> tuple[Array, Array, Float[Array, " 3"]]:
+    """The blocks; what the later half of the landmarks adds to them; and tr H, 1ᵀH1 and ‖H‖²."""
     m, dtype = len(sums.moments), sums.moments.dtype
     index = np.arange(BLOCKS)
     hadamard = np.where(np.bitwise_count(index[:, None] & index) % 2, -1, 1).astype(dtype)
 
     # The factor is triangular, so the first j columns here belong to the first j landmarks.
-    both = matmul(jnp.concatenate([sums.left, sums.right]), inverse_root(sums.moments, ridge))
+    root = inverse_root(sums.moments, ridge)
+    both = matmul(jnp.concatenate([sums.left, sums.right]), root)
     left, right = (
         matmul(hadamard, half.reshape(BLOCKS, -1)).reshape(BLOCKS, -1, m)
         for half in jnp.split(both, 2)
     )
     tail = matmul(left[:TAIL_BLOCKS, :, m // 2 :], right[:TAIL_BLOCKS, :, m // 2 :].mT)
-    return matmul(left, right.mT), tail, jnp.square(both).sum() / 2
+    small = matmul(root.T, matmul(sums.moments, root))  # It has the eigenvalues of H.
+    squares = [jnp.square(x).sum() for x in (matmul(sums.columns, root), small)]
+    return matmul(left, right.mT), tail, jnp.stack([jnp.trace(small), *squares])

@@ -1,12 +1,13 @@
-"""Read a representation twice, a bounded chunk at a time, however its rows are batched.
+"""Read representations twice, a bounded chunk at a time, however their rows are batched.
 
 Chunks are measured and scaled on the device. Batches that start there stay there.
 """
 
+import itertools
 import math
 import mmap
-from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -23,6 +24,7 @@ from ukpjax._progress import progress_bar
 _CHUNK_VALUES = 2**23  # Wide rows come in fewer at a time.
 _CHUNK_ROWS = (64, 2048)  # Fewest and most for one device.
 _DRIFT = 1e-4  # A model's forward pass may round differently each time; this much is no change.
+_END = object()
 
 _REPEATABLE = (
     "A stream is read twice, so each call of `rep` must start a fresh iterator over the same rows "
@@ -47,25 +49,55 @@ class _Summary(NamedTuple):
     checksum: Float[np.ndarray, " 4"]  # Projections, which move by about the norm of any change.
 
 
-class Survey(NamedTuple):
-    """What the first pass learns. `spread` is the root mean squared centred norm."""
+class Survey:
+    """What the first pass learns of one representation. Positions are measured from `origin`."""
 
-    rows: int
-    origin: Float[np.ndarray, " width"]
-    offset: Float[np.ndarray, " width"]  # The mean, less the origin.
-    spread: float
-    radius: float  # The largest distance from the origin.
-    landmarks: Chunk
-    checksums: list[tuple[np.ndarray, float]]
+    def __init__(self, origin: np.ndarray, dtype: Any, rank: int, seed: int) -> None:
+        self.origin, self._seed = np.asarray(origin, np.float64), seed
+        self.rows, self.offset = 0, np.zeros(len(origin))  # The mean.
+        self.radius = self._norm = 0.0  # The largest norm; the Frobenius norm about the mean.
+        self.checksums: list[tuple[np.ndarray, float]] = []
+        self._values = _zeros((rank, len(origin)), dtype)
+        self._priorities, self._units = np.zeros(0, np.uint64), np.zeros(0)
+
+    @property
+    def spread(self) -> float:
+        """The root mean squared centred norm."""
+        return self._norm / math.sqrt(self.rows)
+
+    @property
+    def landmarks(self) -> Chunk:
+        """The rows `landmark_rows(n, rank, seed=seed)`."""
+        return Chunk(head(self._values, len(self._units)), self._units[:, None], len(self._units))
+
+    def add(self, chunk: Chunk, summary: _Summary) -> None:
+        rows, count, step = self.rows, chunk.length, summary.mean - self.offset
+        own = math.hypot(summary.spread, math.sqrt(count) * math.hypot(*summary.mean))
+        self.checksums.append((summary.checksum, own))
+        between = math.sqrt(rows * count / (rows + count)) * math.hypot(*step)
+        self._norm = math.hypot(self._norm, summary.spread, between)
+        self.rows, self.radius = rows + count, max(self.radius, summary.radius)
+        self.offset += step * (count / self.rows)
+
+        drawn = index_hash(np.arange(rows, self.rows), seed=self._seed)
+        held, rank = len(self._priorities), len(self._values)
+        if held < rank or drawn.min() < self._priorities[-1]:
+            kept = np.argsort(everyone := np.concatenate([self._priorities, drawn]))[:rank]
+            places = np.where(kept < held, kept, kept - held + rank)
+            self._values = _chosen(self._values, chunk.values, np.resize(places, rank))
+            self._units = np.append(self._units, [chunk.unit] * count)[kept]
+            self._priorities = everyone[kept]
 
 
 class Stream:
-    """The rows of `rep` in chunks, whose edges depend only on the width and `devices`."""
+    """The rows of `rep` in chunks, whose edges depend only on the width and `devices`.
+
+    Batches that are dicts hold several layers. A lone representation is the layer `...`.
+    """
 
     def __init__(self, rep: Any, *, devices: int, progress: bool) -> None:
-        if isinstance(rep, Iterable) and not (
-            callable(rep) or hasattr(rep, "shape") or isinstance(rep, list | tuple | str | bytes)
-        ):
+        whole = hasattr(rep, "shape") or isinstance(rep, Mapping | list | tuple | str | bytes)
+        if isinstance(rep, Iterable) and not (callable(rep) or whole):
             raise TypeError(
                 f"`rep` is a {type(rep).__name__}. Pass an array, or a function that returns a "
                 "fresh iterator of batches, such as `lambda: (model(x) for x in loader)`: a "
@@ -77,138 +109,146 @@ class Stream:
                 "rows on the host. Under jit or grad, use `squared_distance(a, b, rank=...)`."
             )
         self._rep, self._devices, self._progress = rep, devices, progress
-        self._origin: Any = None
+        self._layers: dict[Any, _Layer] = {}
 
-    def survey(self, *, rank: int, seed: int) -> Survey:
-        """The first pass. Its landmarks are the rows `landmark_rows(n, rank, seed=seed)`."""
-        rows, norm, radius, checksums = 0, 0.0, 0.0, []
-        for chunk, summary in self._measured("first pass", getattr(self._rep, "shape", ())):
-            if not rows:
-                offset, priorities, units = 0 * summary.mean, np.zeros(0, np.uint64), np.zeros(0)
-                landmarks = _zeros((rank, len(offset)), chunk.values.dtype)
-            count, step = chunk.length, summary.mean - offset
-            own = math.hypot(summary.spread, math.sqrt(count) * math.hypot(*summary.mean))
-            checksums.append((summary.checksum, own))
-            between = math.sqrt(rows * count / (rows + count)) * math.hypot(*step)
-            norm, radius = math.hypot(norm, summary.spread, between), max(radius, summary.radius)
-            offset = offset + step * (count / (rows + count))
+    def survey(self, *, rank: int, seed: int) -> dict[Any, Survey]:
+        """The first pass."""
+        surveys: dict[Any, Survey] = {}
+        for key, chunk, summary in self._measured("first pass", getattr(self._rep, "shape", ())):
+            if key not in surveys:
+                surveys[key] = Survey(self._layers[key].origin, chunk.values.dtype, rank, seed)
+            surveys[key].add(chunk, summary)
+        for key in self._layers or [...]:
+            if (rows := surveys[key].rows if key in surveys else 0) < 2:
+                raise ValueError(f"`{named(key)}` has {rows} rows. Pass at least 2, one per input.")
+        return {key: surveys[key] for key in self._layers}
 
-            drawn = index_hash(np.arange(rows, rows + count), seed=seed)
-            if len(priorities) < rank or drawn.min() < priorities[-1]:
-                kept = np.argsort(everyone := np.concatenate([priorities, drawn]))[:rank]
-                places = np.where(kept < len(priorities), kept, kept - len(priorities) + rank)
-                landmarks = _chosen(landmarks, chunk.values, np.resize(places, rank))
-                units, priorities = np.append(units, [chunk.unit] * count)[kept], everyone[kept]
-            rows += count
-        if rows < 2:
-            raise ValueError(f"`rep` has {rows} rows. Pass at least 2, one per input.")
-        marks = Chunk(head(landmarks, len(units)), units[:, None], len(units))
-        origin = np.asarray(self._origin, np.float64)
-        return Survey(rows, origin, offset, norm / math.sqrt(rows), radius, marks, checksums)
+    def replay(self, surveys: dict[Any, Survey]) -> Iterator[tuple[Any, Chunk]]:
+        """The second pass, which must bring the rows that `surveys` saw."""
+        rows = dict.fromkeys(surveys, 0)
+        checksums = {key: iter(survey.checksums) for key, survey in surveys.items()}
 
-    def replay(self, survey: Survey) -> Iterator[Chunk]:
-        """The second pass, which must bring the rows that `survey` saw."""
-        rows, checksums = 0, iter(survey.checksums)
-        chunks = self._measured("second pass", (survey.rows,))
-        for chunk, summary in chunks:
-            start, rows = rows, rows + chunk.length
-            if rows > survey.rows:
-                raise ValueError(
-                    f"`rep` gave {survey.rows} rows on the first pass and more on the second. "
-                    + _REPEATABLE
-                )
-            expected, norm = next(checksums)
-            if np.abs(summary.checksum - expected).max() > _DRIFT * norm:
-                if rows < survey.rows and next(chunks, None) is None:
-                    break  # It ended early, which is the better thing to say.
-                raise ValueError(
-                    f"`rep` changed between passes, first within rows {start} to {rows - 1}. "
-                    + _REPEATABLE
-                )
-            yield chunk
-        if rows != survey.rows:
+        def refuse(key: Any, second: Any) -> NoReturn:
             raise ValueError(
-                f"`rep` gave {survey.rows} rows on the first pass and {rows} on the second. "
-                + _REPEATABLE
+                f"`{named(key)}` gave {surveys[key].rows} rows on the first pass and {second} on "
+                f"the second. {_REPEATABLE}"
             )
 
-    def _measured(self, label: str, shape: tuple[int, ...]) -> Iterator[tuple[Chunk, _Summary]]:
-        start = 0
-        with progress_bar(shape[0] if len(shape) else None, label, self._progress) as bar:
-            for rows, count in self._gathered():
-                if self._origin is None:
-                    least, xp = (least_row, np) if isinstance(rows, np.ndarray) else (_least, jnp)
-                    self._origin = jax.device_get(least(rows, np.int32(count), xp)).copy()
-                elif rows.shape[1] != len(self._origin):
-                    raise ValueError("`rep` changed between passes, in its width. " + _REPEATABLE)
-                height = len(rows)
-                if not start:  # A short stream is one chunk, which need not be full size.
-                    height = min(self._devices << (count - 1).bit_length(), height)
-                origin, unit = self._origin, np.ones(())
-                if rows.dtype != jax.dtypes.canonicalize_dtype(rows.dtype):
-                    rows, origin, unit = _narrowed(rows, origin, count)
-                values, small = _measure(rows, origin, np.int32(count), height)
-                peak, fault, *parts = jax.device_get(small)
-                if fault < count:
-                    raise ValueError(
-                        f"`rep` holds NaN or infinity, first in row {start + fault}. Drop or fill "
-                        "such rows, in the same way for every representation."
-                    )
-                unit = unit * float(peak)
-                summary = _Summary._make(unit * np.float64(p) for p in parts)
-                yield Chunk(values, unit, count), summary
-                bar.update(count)
-                start += count
-
-    def _gathered(self) -> Iterator[tuple[AnyArray, int]]:
-        """Buffers of one shape, where the first batch lies, and how many rows each holds."""
-        start, filled = 0, 0
-        buffer: Any = None
-        for piece in self._pieces():
-            if buffer is None:
-                width, (fewest, most) = piece.shape[1], (n * self._devices for n in _CHUNK_ROWS)
-                height = min(
-                    max(_CHUNK_VALUES // width // self._devices * self._devices, fewest), most
-                )
-                on_device = isinstance(piece, jax.Array)
-                buffer = (_zeros if on_device else np.zeros)((height, width), piece.dtype)
-            if piece.shape[1] != width:
+        chunks = self._measured("second pass", (next(iter(surveys.values())).rows,))
+        for key, chunk, summary in chunks:
+            start, rows[key] = rows[key], rows[key] + chunk.length
+            if rows[key] > surveys[key].rows:
+                refuse(key, "more")
+            expected, norm = next(checksums[key])
+            if np.abs(summary.checksum - expected).max() > _DRIFT * norm:
+                if rows[key] < surveys[key].rows and next(chunks, None) is None:
+                    break  # It ended early, which is the better thing to say.
                 raise ValueError(
-                    f"`rep` has {width} columns at first, but {piece.shape[1]} from row {start}. "
-                    "Batches may differ only in their first axis: pool over any other that varies."
+                    f"`{named(key)}` changed between passes, first within rows {start} to "
+                    f"{rows[key] - 1}. {_REPEATABLE}"
                 )
-            piece, taken = piece if on_device else np.asarray(piece), 0
-            while taken < len(piece):
-                count = min(len(piece) - taken, height - filled)
-                if on_device:
-                    buffer = _filled(buffer, piece, np.int32(taken - filled))
-                else:
-                    buffer = buffer.astype(np.promote_types(buffer.dtype, piece.dtype), copy=False)
-                    buffer[filled : filled + count] = piece[taken : taken + count]
-                taken, filled = taken + count, filled + count
-                if filled == height:
-                    yield buffer, filled
-                    filled = 0
-            start += len(piece)
-        if buffer is not None and filled:
-            yield buffer, filled
+            yield key, chunk
+        for key, survey in surveys.items():
+            if rows[key] != survey.rows:
+                refuse(key, rows[key])
 
-    def _pieces(self) -> Iterator[Float[AnyArray, "_ width"]]:
-        """Batches as float matrices. Those on the host are cut so that converting one is cheap."""
+    def _measured(self, label: str, shape: Any) -> Iterator[tuple[Any, Chunk, _Summary]]:
         batches = self._rep() if callable(self._rep) else [self._rep]
         if hasattr(batches, "shape") or not isinstance(batches, Iterable):
             raise TypeError(
                 f"`rep()` returned a {type(batches).__name__}. It must return an iterator of "
                 "batches; pass an array as `rep` itself."
             )
-        for batch in batches:
-            if isinstance(batch, jax.Array) or not len(getattr(batch, "shape", ())):
-                yield as_rows(batch, "rep", finite=False)
-                continue
+        with progress_bar(shape[0] if len(shape) else None, label, self._progress) as bar:
+            for batch in itertools.chain(batches, [_END]):
+                batch = dict.fromkeys(self._layers, _END) if batch is _END else batch
+                batch = batch if isinstance(batch, Mapping) else {...: batch}
+                self._layers = self._layers or {k: _Layer(named(k), self._devices) for k in batch}
+                if batch.keys() != self._layers.keys():
+                    raise ValueError("The batches of `rep` must all be dicts with the same keys.")
+                for place, (key, layer) in enumerate(self._layers.items()):
+                    for chunk, summary in layer.chunks(batch[key]):
+                        yield key, chunk, summary
+                        bar.update(0 if place else chunk.length)
+
+
+def named(key: Any) -> str:
+    """What a message calls a layer of a stream."""
+    return "rep" if key is ... else f"rep[{key!r}]"
+
+
+class _Layer:
+    """Gathers one representation's batches in a buffer, which lies where the first of them does."""
+
+    def __init__(self, name: str, devices: int) -> None:
+        self._name, self._devices = name, devices
+        self.origin: Any = None
+        self._buffer: Any = None
+        self._start = self._filled = 0
+
+    def chunks(self, batch: Any) -> Iterator[tuple[Chunk, _Summary]]:
+        """Those that `batch` completes; at the `_END` of a pass, what is left."""
+        if batch is _END:
+            if self._filled:
+                yield self._emptied()
+            self._start, self._buffer = 0, None
+        elif isinstance(batch, jax.Array) or not len(getattr(batch, "shape", ())):
+            yield from self._taking(as_rows(batch, self._name, finite=False))
+        else:  # On the host it is cut, so that converting a piece is cheap.
             step = max(_CHUNK_VALUES // max(int(np.prod(batch.shape[1:])), 1), 1)
-            for start in range(0, batch.shape[0], step):
-                yield as_rows(batch[start : start + step], "rep", finite=False)
+            for i in range(0, batch.shape[0], step):
+                yield from self._taking(as_rows(batch[i : i + step], self._name, finite=False))
                 _drop_pages(batch)
+
+    def _taking(self, piece: AnyArray) -> Iterator[tuple[Chunk, _Summary]]:
+        if self._buffer is None:
+            fewest, most = (n * self._devices for n in _CHUNK_ROWS)
+            height = _CHUNK_VALUES // piece.shape[1] // self._devices * self._devices
+            zeros: Any = _zeros if isinstance(piece, jax.Array) else np.zeros
+            self._buffer = zeros((min(max(height, fewest), most), piece.shape[1]), piece.dtype)
+        (height, width), taken = self._buffer.shape, 0
+        if piece.shape[1] != width:
+            raise ValueError(
+                f"`{self._name}` has {width} columns at first, but {piece.shape[1]} from row "
+                f"{self._start + self._filled}. Batches may differ only in their first axis: pool "
+                "over any other that varies."
+            )
+        piece = np.asarray(piece) if isinstance(self._buffer, np.ndarray) else piece
+        while taken < len(piece):
+            buffer, filled = self._buffer, self._filled
+            count = min(len(piece) - taken, height - filled)
+            if isinstance(buffer, np.ndarray):
+                self._buffer = buffer.astype(
+                    np.promote_types(buffer.dtype, piece.dtype), copy=False
+                )
+                self._buffer[filled : filled + count] = piece[taken : taken + count]
+            else:
+                self._buffer = _filled(buffer, piece, np.int32(taken - filled))
+            taken, self._filled = taken + count, filled + count
+            if self._filled == height:
+                yield self._emptied()
+
+    def _emptied(self) -> tuple[Chunk, _Summary]:
+        rows, count, height = self._buffer, self._filled, len(self._buffer)
+        if self.origin is None:
+            least, xp = (least_row, np) if isinstance(rows, np.ndarray) else (_least, jnp)
+            self.origin = jax.device_get(least(rows, np.int32(count), xp)).copy()
+        elif rows.shape[1] != len(self.origin):
+            raise ValueError(f"`{self._name}` changed between passes, in its width. {_REPEATABLE}")
+        if not self._start:  # A short stream is one chunk, which need not be full size.
+            height = min(self._devices << (count - 1).bit_length(), height)
+        origin, unit = self.origin, np.ones(())
+        if rows.dtype != jax.dtypes.canonicalize_dtype(rows.dtype):
+            rows, origin, unit = _narrowed(rows, origin, count)
+        values, small = _measure(rows, origin, np.int32(count), height)
+        peak, fault, *parts = jax.device_get(small)
+        if fault < count:
+            raise ValueError(
+                f"`{self._name}` holds NaN or infinity, first in row {self._start + fault}. Drop "
+                "or fill such rows, in the same way for every representation."
+            )
+        unit, self._start, self._filled = unit * float(peak), self._start + count, 0
+        return Chunk(values, unit, count), _Summary._make(unit * np.float64(p) for p in parts)
 
 
 def rescaled(chunk: Chunk, centre: Float[np.ndarray, " width"], scale: float) -> Array:
