@@ -88,6 +88,10 @@ class Warped(SharingKernel, Stored):
         self.network = network
         self._shape = None
 
+    def _written(self) -> dict[str, Any]:
+        """Without an unset shape, so that a checkpoint of release 0.2 still knows its kernel."""
+        return {k: v for k, v in super()._written().items() if k != "_shape" or v is not None}
+
     def _for_rows(self, x: Any) -> Kernel:
         shape = tuple((x if hasattr(x, "shape") else as_floats(x, "x")).shape[1:])
         if len(shape) < 2:
