@@ -25,6 +25,11 @@ def matmul(a: ArrayLike, b: ArrayLike) -> Array:
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
+def across_rows(a: Float[Array, "n m"], b: Float[Array, "n k"]) -> Float[Array, "m k"]:
+    """`a.T @ b`, with `a` copied. XLA's fast products for a CPU do not take it transposed."""
+    return lax.optimization_barrier(matmul(lax.optimization_barrier(a.T), b))
+
+
 def diagonal(matrix: Float[Array, "n n"]) -> Float[Array, " n"]:
     """`jnp.diagonal` as one strided read, which compiles in a fraction of the time."""
     return lax.slice(matrix.ravel(), (0,), (matrix.size,), (len(matrix) + 1,))

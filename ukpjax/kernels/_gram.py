@@ -6,7 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from ukpjax._linalg.products import matmul
+from ukpjax._linalg.products import across_rows, matmul
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._base import Kernel
 
@@ -59,7 +59,7 @@ class Gram(eqx.Module):
 
         def visit(i: Band, j: Band) -> Sums:
             tile = self.tile(i, j)
-            return Sums(None, matmul(tile, j.of(y)), matmul(i.of(y).T, tile).T)
+            return Sums(None, matmul(tile, j.of(y)), across_rows(i.of(y), tile).T)
 
         return tiling.fold(visit, len(self))[1]
 

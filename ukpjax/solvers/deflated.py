@@ -23,7 +23,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.batching import replicated
 from ukpjax._linalg.factorisations import eigh, whitening
 from ukpjax._linalg.krylov import SPARE, refined_eigenvectors
-from ukpjax._linalg.products import diagonal, matmul
+from ukpjax._linalg.products import across_rows, diagonal, matmul
 from ukpjax._linalg.programs import constant
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._gram import Gram
@@ -78,7 +78,7 @@ class Deflation(Factorisation, Smoother):
 
     def solve(self, y: Columns) -> Columns:
         leading, moments = self.split.leading, self.split.moments
-        seen = matmul(_divided(matmul(y.T, leading), moments, self.shifted), leading.T).T
+        seen = matmul(_divided(across_rows(y, leading), moments, self.shifted), leading.T).T
         return (y - seen) / self.shifted
 
     def whiten(self, y: Columns) -> Float[Array, "n+k k"]:
@@ -103,7 +103,7 @@ class Deflation(Factorisation, Smoother):
     def given(self, y: Columns, product: Columns) -> Columns:
         """`H y`, given `S y`."""
         leading = self.split.leading
-        return product / self.shifted + matmul(leading, self.weighted(matmul(y.T, leading)).T)
+        return product / self.shifted + matmul(leading, self.weighted(across_rows(y, leading)).T)
 
     def missed(self, smoothed: Columns, product: Columns) -> Columns:
         """What `smoothed = H y` lacks of the true smoother's, given `S (y − smoothed)`."""
@@ -174,12 +174,12 @@ class Deflated(Solver):
         return Sketch(gram, basis, both[:, :-PROBES], both[:, -PROBES:])
 
     def decompose(self, read: Sketch) -> Split:
-        core = matmul(read.basis.T, read.image)
+        core = across_rows(read.basis, read.image)
         features = matmul(read.image, whitening((core + core.T) / 2))
         fixed = lax.stop_gradient(features)
-        values, vectors = eigh(matmul(fixed.T, fixed))
+        values, vectors = eigh(across_rows(fixed, fixed))
         values, leading = jnp.maximum(values[::-1], 0), matmul(features, vectors[:, ::-1])
-        rest = read.probed - matmul(leading, matmul(probes(read.gram).T, leading).T)
+        rest = read.probed - matmul(leading, across_rows(probes(read.gram), leading).T)
         tail = jnp.stack(
             [read.gram.diagonal().sum() - values.sum(), jnp.square(rest).sum() / PROBES]
         )

@@ -18,7 +18,7 @@ from ukpjax._compare.representations import row_weights
 from ukpjax._compare.resolution import Health
 from ukpjax._compare.routes import Route
 from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, replicated, stacked
-from ukpjax._linalg.products import diagonal, matmul
+from ukpjax._linalg.products import across_rows, diagonal, matmul
 from ukpjax._linalg.programs import compiled, constant
 from ukpjax._linalg.separation import squared_separation
 from ukpjax._linalg.tiles import Band, Sums, Tiling
@@ -188,7 +188,7 @@ def _tile(
         (b.of(signs)[:, None] - b.of(group.smoothed, index)).reshape(len(s), -1) for b in (i, j)
     )
     fixed = lax.stop_gradient(s)
-    return _over_grid(block, route, small, level), matmul(fixed, v), matmul(u.T, fixed).T
+    return _over_grid(block, route, small, level), matmul(fixed, v), across_rows(u, fixed).T
 
 
 def _missed(route: Route, level: Any, group: _Group, product: Array) -> Float[Array, "n L probes"]:
