@@ -142,7 +142,9 @@ def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
         norms = unfused((x * x).sum(1))[:, None] + unfused((y * y).sum(1))[None, :]
     out = norms - 2 * dots
     # What is left of equal rows is rounding, which a square root would magnify.
-    return jnp.where(out < 4 * jnp.finfo(out.dtype).eps * norms, 0, out)
+    # Reading this 0 from `dots` keeps XLA from working in place, where a CPU may not vectorise.
+    zero = (dots[:1, :1] > jnp.inf).astype(out.dtype)
+    return jnp.where(out < 4 * jnp.finfo(out.dtype).eps * norms, zero, out)
 
 
 def _subtracted(minus: Any, columns: Array, others: Array) -> Any:

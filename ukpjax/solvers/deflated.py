@@ -2,7 +2,7 @@
 
 A Gram matrix of learned features has a few large eigenvalues and a long tail far below λ. One
 product with S gives a Nyström approximation `G Gᵀ` of the first. The rest, `E = S − G Gᵀ`, is kept
-to first order about its typical eigenvalue μ:
+to first order about the eigenvalue μ that leaves the least squared error:
 
     H ≈ G (GᵀG + λI)⁻¹ Gᵀ + E / (λ + μ)
 
@@ -23,7 +23,7 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.batching import replicated
 from ukpjax._linalg.factorisations import eigh, whitening
 from ukpjax._linalg.krylov import SPARE, refined_eigenvectors
-from ukpjax._linalg.products import across_rows, diagonal, matmul
+from ukpjax._linalg.products import across_rows, diagonal, matmul, sampled
 from ukpjax._linalg.programs import constant
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._gram import Gram
@@ -51,12 +51,16 @@ class Split(NamedTuple):
     gram: Gram
     leading: Columns
     moments: Small  # GᵀG
-    tail: Float[Array, "2"]  # tr E and ‖E‖², which are constants.
+    tail: Float[Array, "2"]  # ‖E‖² and μ = tr E³ / ‖E‖², which are constants.
 
     def truncated(self, rank: int) -> "Split":
         """With fewer columns, which suffice for a larger λ."""
+        if rank == len(self.moments):
+            return self
         dropped = lax.stop_gradient(diagonal(self.moments)[rank:])
-        tail = self.tail + jnp.stack([dropped.sum(), jnp.square(dropped).sum()])
+        energy = self.tail[0] + jnp.square(dropped).sum()
+        shares = jnp.append(jnp.square(dropped), self.tail[0]) / jnp.where(energy > 0, energy, 1)
+        tail = jnp.stack([energy, (shares * jnp.append(dropped, self.tail[1])).sum()])
         return Split(self.gram, self.leading[:, :rank], self.moments[:rank, :rank], tail)
 
 
@@ -72,9 +76,9 @@ class Deflation(Factorisation, Smoother):
     @property
     def shifted(self) -> Scalar:
         """`λ + μ`."""
-        (trace, energy), smallest = self.split.tail, lax.stop_gradient(self.split.moments[-1, -1])
-        # Where E is only rounding, the ratio means nothing.
-        return self.ridge + jnp.clip(energy / jnp.where(trace > 0, trace, jnp.inf), 0, 4 * smallest)
+        smallest = lax.stop_gradient(self.split.moments[-1, -1])
+        # Where E is only rounding, μ means nothing.
+        return self.ridge + jnp.clip(self.split.tail[1], 0, 4 * smallest)
 
     def solve(self, y: Columns) -> Columns:
         leading, moments = self.split.leading, self.split.moments
@@ -179,11 +183,15 @@ class Deflated(Solver):
         fixed = lax.stop_gradient(features)
         values, vectors = eigh(across_rows(fixed, fixed))
         values, leading = jnp.maximum(values[::-1], 0), matmul(features, vectors[:, ::-1])
-        rest = read.probed - matmul(leading, across_rows(probes(read.gram), leading).T)
-        tail = jnp.stack(
-            [read.gram.diagonal().sum() - values.sum(), jnp.square(rest).sum() / PROBES]
-        )
-        return Split(read.gram, leading, _moments(leading, values), lax.stop_gradient(tail))
+        gram, kept, probed = constant((read.gram, leading, read.probed))
+        rest = probed - matmul(kept, across_rows(probes(gram), kept).T)
+        # μ is the Rayleigh quotient of E on its own images, which a few rows tell well enough.
+        some, energy = sampled(len(rest)), jnp.square(rest).sum() / PROBES
+        again = matmul(gram.take(some).against(gram), rest)
+        again -= matmul(kept[some], across_rows(rest, kept).T)
+        size = jnp.square(rest[some]).sum()
+        tail = jnp.stack([energy, (rest[some] / jnp.where(size > 0, size, 1) * again).sum()])
+        return Split(read.gram, leading, _moments(leading, values), tail)
 
     def factor(self, shared: Split, ridge: Scalar) -> Deflation:
         return Deflation(ridge, shared, self.tiling)

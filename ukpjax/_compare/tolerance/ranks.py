@@ -20,9 +20,9 @@ from ukpjax._linalg.threads import one_thread
 from ukpjax.solvers.deflated import PROBES
 from ukpjax.solvers.features import landmark_rows
 
-_RANKS = np.array(sorted([*(2**p for p in range(5, 15)), *(3 * 2**p for p in range(5, 13))]))
+_RANKS = np.array([32, 64, 96, *(k * 2**p for p in range(5, 12) for k in (4, 5, 6)), 2**14])
 _PILOT_ROWS = 256
-_RANK_PER_DIMENSION = 8.5  # For an error of 1e-3 on trained networks. Error falls as rank⁻³.
+_RANK_PER_DIMENSION = 8  # For an error of 1e-3 on trained networks. Error falls as rank⁻³.
 COMPILATION = 1e11  # Operations that take as long as compiling for one more rank.
 
 
@@ -55,6 +55,11 @@ def shared_ranks(ranks: np.ndarray, n: int) -> np.ndarray:
     # Cut to a power of two for a larger λ, so that few sizes of product are compiled.
     cut = np.minimum(2 ** np.ceil(np.log2(ranks)).astype(int), tops[:, None])
     return np.where(ranks == ranks.max(axis=1, keepdims=True), tops[:, None], cut)
+
+
+def halved(rank: int) -> int:
+    """The columns worth keeping. The later half of a basis mostly serves to sharpen the first."""
+    return max(rank // 2, min(rank, 64))
 
 
 def able_ranks(whole: Comparison, budget: float) -> list[int]:

@@ -104,23 +104,26 @@ class Tolerance:
         with whole.effort():
             return self.exact(whole, m, mesh=self.mesh)
 
-    def _adapted(self, whole: Comparison, m: int | None, ranks: np.ndarray | None = None) -> Table:
-        """Start from `ranks`, which has one for each representation and λ."""
+    def _adapted(
+        self, whole: Comparison, m: int | None, ranks: np.ndarray | None = None, lean: bool = False
+    ) -> Table:
+        """Start from `ranks`, which has one for each representation and λ; `lean` is for a first try."""
         tol, able = self.tol or DEFAULT_TOL, self._able(whole)
         if not (able and self._chosen(whole, m, np.full(whole.sizes, able[0]), able[-1]).any()):
             return self._exactly(whole.at(slice(None), m), m)
         if ranks is None:
+            lean = not self.rank
             ranks = np.full(whole.sizes, self.rank) if self.rank else first_ranks(whole, tol)
         if not (chosen := self._chosen(whole, m, ranks, most := able[-1])).any():
             return self._exactly(whole.at(slice(None), m), m)
         if not chosen.all():
             some, rest = np.flatnonzero(chosen), np.flatnonzero(~chosen)
             exact = self._exactly(whole.at(rest, m), m)
-            deflated = self._adapted(whole.at(some, m), m, ranks[:, some])
+            deflated = self._adapted(whole.at(some, m), m, ranks[:, some], lean)
             return _joined(exact, deflated, np.argsort([*rest, *some]))
 
         tried = shared_ranks(np.minimum(ranks, most), len(whole.rows[0]))
-        table, error = self._deflated(whole, m, tried)
+        table, error = self._deflated(whole, m, tried, lean)
         small, error = jax.device_get(constant((table, error)))
         with np.errstate(divide="ignore", invalid="ignore"):
             excess = np.where(error == 0, 0, error / _allowed(small, tol, np))
@@ -133,7 +136,7 @@ class Tolerance:
 
         rows, columns = slice(len(excess)), slice(-excess.shape[1], None)
         lower = np.minimum(tried[rows, None], tried[None, columns])
-        if last_resort and (failed & (lower >= most)).any():
+        if last_resort and not lean and (failed & (lower >= most)).any():
             raise ValueError(
                 f"The exact route does not fit in memory, and a relative error of {tol:g} is out "
                 f"of reach: at rank {most}, the most that these rows and memory allow, it may be "
@@ -173,7 +176,9 @@ class Tolerance:
         room = self.memory_limit or free_memory(device_of(whole.rows, self.mesh))
         return self.needed(whole) <= room
 
-    def _deflated(self, whole: Comparison, m: int | None, ranks: np.ndarray) -> tuple[Table, Any]:
+    def _deflated(
+        self, whole: Comparison, m: int | None, ranks: np.ndarray, lean: bool = False
+    ) -> tuple[Table, Any]:
         """The table and its errors, in blocks of representations if they do not fit together."""
         count, budget = len(whole.rows), self._budget(whole)
         self.highest = max(self.highest, int(ranks.max()))
@@ -182,13 +187,12 @@ class Tolerance:
             # Decomposing holds one tile, and comparing holds one for each representation and λ.
             tilings = [Tiling.within(budget / 8 / n, device, self.mesh) for n in (2, ranks.size)]
             with progress_bar(2 * count, f"rank {ranks.max()}", self.progress) as bar:
-                return tiled_table(whole, m, ranks, tilings, bar)
+                return tiled_table(whole, m, ranks, tilings, bar, lean)
 
         def block(rows: np.ndarray, columns: np.ndarray | None = None) -> tuple[Table, Any]:
             some = rows if columns is None else np.concatenate([rows, columns])
-            return self._deflated(
-                whole.among(some), None if columns is None else len(rows), ranks[some]
-            )
+            split = None if columns is None else len(rows)
+            return self._deflated(whole.among(some), split, ranks[some], lean)
 
         return in_halves(block, count, m)
 

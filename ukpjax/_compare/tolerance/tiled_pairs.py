@@ -17,6 +17,7 @@ from ukpjax._compare.precision import Table
 from ukpjax._compare.representations import row_weights
 from ukpjax._compare.resolution import Health
 from ukpjax._compare.routes import Route
+from ukpjax._compare.tolerance.ranks import halved
 from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, replicated, stacked
 from ukpjax._linalg.products import across_rows, diagonal, matmul
 from ukpjax._linalg.programs import compiled, constant
@@ -38,18 +39,21 @@ class _Group(NamedTuple):
 
 
 def tiled_table(
-    whole: Comparison, m: int | None, ranks: np.ndarray, tilings: list[Tiling], bar: Any
+    whole: Comparison, m: int | None, ranks: np.ndarray, tilings: list[Tiling], bar: Any, lean: bool
 ) -> tuple[Table, Float[Array, "m k L"]]:
-    """The table, and how far each of its squares may be off. `ranks` is (representations, L)."""
+    """The table, and how far each of its squares may be off.
+
+    `ranks` is (representations, L). With `lean`, tiles use only the leading part of each rank.
+    """
     members: dict[tuple[int, int], list[int]] = {}
     for i, x in enumerate(whole.rows):
         members.setdefault((x.shape[1], ranks[i].max()), []).append(i)
-    levels = tuple(tuple(ranks[some].max(axis=0).tolist()) for some in members.values())
+    tops = [ranks[some].max(axis=0).tolist() for some in members.values()]
+    levels = tuple(tuple(halved(rank) if lean else rank for rank in top) for top in tops)
     groups = []
-    for some, level in zip(members.values(), levels, strict=True):
-        groups.append(
-            jax.block_until_ready(_decomposed(whole.among(some), whole.dtype, level, tilings[0]))
-        )
+    for some, top, level in zip(members.values(), tops, levels, strict=True):
+        group = _decomposed(whole.among(some), whole.dtype, max(top), level, tilings[0])
+        groups.append(jax.block_until_ready(group))
         bar.update(len(some))
     order = tuple(np.argsort(np.concatenate(list(members.values()))).tolist())
     out = jax.block_until_ready(_compared(whole.route, groups, levels, order, m, tilings[1]))
@@ -73,13 +77,15 @@ def _over_grid(
 
 
 @partial(compiled, hurried=True)
-def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Tiling) -> _Group:
+def _decomposed(
+    part: Comparison, dtype: Any, rank: int, level: tuple[int, ...], tiling: Tiling
+) -> _Group:
     def each(route: Route, rows: Array, weights: Array) -> _Group:
-        route = dataclasses.replace(route, solver=Deflated(max(level), tiling))
+        route = dataclasses.replace(route, solver=Deflated(rank, tiling))
 
         def one(x: Array) -> _Group:
             sketch, shape = route.prepare(x, weights)
-            split = route.solver.decompose(sketch)
+            split = route.solver.decompose(sketch).truncated(max(level))
 
             def measured(h: Deflation) -> tuple[Array, Health]:
                 health = route.at((h.split, shape), h.ridge)[1]
@@ -90,7 +96,7 @@ def _decomposed(part: Comparison, dtype: Any, level: tuple[int, ...], tiling: Ti
             gram = dataclasses.replace(split.gram, kernel=None)
             return _Group(split._replace(gram=gram), smoothed.swapaxes(0, 1), health, outline)
 
-        return batch_map(one, rows, entries=len(weights) * (max(level) + rows.shape[2]))
+        return batch_map(one, rows, entries=len(weights) * (rank + rows.shape[2]))
 
     weights = row_weights(part.mask, len(part.rows[0]), dtype)
     return replicated(each, tiling.mesh, part.route, stacked(part.rows), weights)
