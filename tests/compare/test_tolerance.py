@@ -213,7 +213,7 @@ def test_the_default_takes_a_route_for_each_lam(large, ranks):
     lams = [0.03, 1e-4, 1.0]
     found = ukpjax.distance(A, B, lam=lams)
     np.testing.assert_allclose(found, [oracles.distance(A, B, lam) for lam in lams], rtol=1e-3)
-    assert found[1] == pytest.approx(ukpjax.distance(A, B, lam=1e-4, method="cholesky"), rel=1e-6)
+    np.testing.assert_allclose(found[1], ukpjax.distance(A, B, lam=1e-4, method="cholesky"), 1e-6)
     assert ranks == [32]
 
 

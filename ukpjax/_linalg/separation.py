@@ -32,7 +32,9 @@ def squared_separation(
 def _norms_and_dots(e: Array, f: Array | None, slabs: int) -> Float[Array, "2 m k"]:
     """`‖eᵢ‖² + ‖fⱼ‖²` and `eᵢ·fⱼ` about the mean of `e`, from this many slabs at a time."""
     other = e if f is None else f
-    narrowed = min(-(-len(e) // 16), 4) if slabs == 1 else 1  # To stay in cache with more rows.
+    narrowed = (
+        min(max(len(e) ** 2 // 256, 1), 8) if slabs == 1 else 1
+    )  # To stay in cache with more rows.
     size = min(slabs * _SLAB // narrowed, e.shape[1])
 
     def of_slab(x: Array, y: Array) -> Array:

@@ -41,10 +41,15 @@ class Sums(NamedTuple):
 
 
 class Tiling(eqx.Module):
-    """Tiles of at most `size` rows. With a `mesh`, passes must run inside `batching.replicated`."""
+    """Tiles of at most `size` rows. With a `mesh`, passes must run inside `batching.replicated`.
+
+    Without one, a pass takes only the `part` that is its own, of so many `parts`.
+    """
 
     size: int = eqx.field(static=True, default=_CPU_SIZE)
     mesh: Mesh | None = eqx.field(static=True, default=None)
+    parts: int = eqx.field(static=True, default=1)
+    part: Any = None
 
     @classmethod
     def within(cls, memory: float, device: Any, mesh: Mesh | None = None) -> "Tiling":
@@ -54,19 +59,23 @@ class Tiling(eqx.Module):
             size //= 2
         return cls(size, mesh)
 
+    def divided(self, parts: int) -> list["Tiling"]:
+        """Tilings whose passes add up to this one's."""
+        return [Tiling(self.size, self.mesh, parts, np.uint32(part)) for part in range(parts)]
+
     def fold(self, visit: Callable[[Band, Band], Sums], n: int) -> tuple[Any, Any]:
         """The total over all tiles and the sums for each row, from the upper triangle alone.
 
         Derivatives visit each tile again, so that they hold no more than the pass does.
         """
         count = -(-n // self.size)
-        size, devices = -(-n // count), 1 if self.mesh is None else self.mesh.size
+        size, devices = -(-n // count), self.parts if self.mesh is None else self.mesh.size
         firsts = size * np.transpose(np.triu_indices(count)).astype(np.uint32)
         shares = np.where(firsts[:, 0] == firsts[:, 1], 0.5, 1).astype(np.float32)
         spare = -len(firsts) % devices
         work = np.pad(firsts, ((0, spare), (0, 0))), np.pad(shares, (0, spare))
-        if self.mesh is not None:
-            mine = lax.axis_index(self.mesh.axis_names)
+        if devices > 1:
+            mine = self.part if self.mesh is None else lax.axis_index(self.mesh.axis_names)
             work = jax.tree.map(
                 lambda a: jnp.asarray(a.reshape(devices, -1, *a.shape[1:]))[mine], work
             )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -30,6 +31,7 @@ from ukpjax._progress import progress_bar
 from ukpjax.solvers import Deflated
 
 DEFAULT_TOL = 1e-3
+_THREADS = 4  # Each holds sums of its own.
 _OVERHEAD = 2e9  # Operations for each representation, below which the exact route is as quick.
 
 
@@ -82,9 +84,9 @@ class Tolerance:
             return False
         if self.tol:
             return True
-        plain = whole.dtype == np.float32 and len(whole.rows[0]) <= settings.MOST_ROWS
+        able = whole.dtype == np.float32 and len(whole.rows[0]) <= settings.MOST_ROWS
         dear = whole.route.solver.cost(whole.task(m)) > COMPILATION or not self._fits(whole)
-        return plain and dear and is_concrete(whole) and is_readable(whole)
+        return able and dear and _is_plain(whole)
 
     def _fixed(self, whole: Comparison, m: int | None) -> Table:
         """At the given rank, with NaN where that misses the tolerance."""
@@ -107,7 +109,7 @@ class Tolerance:
     def _adapted(
         self, whole: Comparison, m: int | None, ranks: np.ndarray | None = None, lean: bool = False
     ) -> Table:
-        """Start from `ranks`, which has one for each representation and λ; `lean` is for a first try."""
+        """Start from `ranks`, one for each representation and λ. A first try is `lean`."""
         tol, able = self.tol or DEFAULT_TOL, self._able(whole)
         if not (able and self._chosen(whole, m, np.full(whole.sizes, able[0]), able[-1]).any()):
             return self._exactly(whole.at(slice(None), m), m)
@@ -184,10 +186,14 @@ class Tolerance:
         self.highest = max(self.highest, int(ranks.max()))
         if count <= 2 or memory_at(whole, ranks.max(), count) <= budget:
             device = device_of(whole.rows, self.mesh)
-            # Decomposing holds one tile, and comparing holds one for each representation and λ.
-            tilings = [Tiling.within(budget / 8 / n, device, self.mesh) for n in (2, ranks.size)]
+            own = device.platform == "cpu" and self.mesh is None
+            threads = min(os.cpu_count() or 1, _THREADS) if own and _is_plain(whole) else 1
+            # Decomposing holds one tile, and comparing one for each representation, λ and thread.
+            first, second = (
+                Tiling.within(budget / 8 / n, device, self.mesh) for n in (2, ranks.size * threads)
+            )
             with progress_bar(2 * count, f"rank {ranks.max()}", self.progress) as bar:
-                return tiled_table(whole, m, ranks, tilings, bar, lean)
+                return tiled_table(whole, m, ranks, [first, *second.divided(threads)], bar, lean)
 
         def block(rows: np.ndarray, columns: np.ndarray | None = None) -> tuple[Table, Any]:
             some = rows if columns is None else np.concatenate([rows, columns])
@@ -226,6 +232,11 @@ def within(
     tiling = Tiling.within((limit or math.inf) / 32, device_of(both.rows, mesh), mesh)
     solver = Deflated(max(search.highest, least_rank), tiling)
     return both._replace(route=dataclasses.replace(both.route, solver=solver, lam=lam))
+
+
+def _is_plain(whole: Comparison) -> bool:
+    """Whether it is under no transformation."""
+    return is_concrete(whole) and is_readable(whole)
 
 
 def _joined(first: Table, second: Table, order: np.ndarray) -> Table:

@@ -22,6 +22,7 @@ from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, repl
 from ukpjax._linalg.products import across_rows, diagonal, matmul
 from ukpjax._linalg.programs import compiled, constant
 from ukpjax._linalg.separation import squared_separation
+from ukpjax._linalg.threads import on_threads, one_thread
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.solvers.deflated import PROBES, Deflated, Deflation, Split, probes
 from ukpjax.solvers.smoothers import Moments
@@ -44,19 +45,23 @@ def tiled_table(
     """The table, and how far each of its squares may be off.
 
     `ranks` is (representations, L). With `lean`, tiles use only the leading part of each rank.
+    The first tiling is for decomposing, and the others share the comparing.
     """
     members: dict[tuple[int, int], list[int]] = {}
     for i, x in enumerate(whole.rows):
         members.setdefault((x.shape[1], ranks[i].max()), []).append(i)
     tops = [ranks[some].max(axis=0).tolist() for some in members.values()]
     levels = tuple(tuple(halved(rank) if lean else rank for rank in top) for top in tops)
-    groups = []
-    for some, top, level in zip(members.values(), tops, levels, strict=True):
-        group = _decomposed(whole.among(some), whole.dtype, max(top), level, tilings[0])
-        groups.append(jax.block_until_ready(group))
-        bar.update(len(some))
     order = tuple(np.argsort(np.concatenate(list(members.values()))).tolist())
-    out = jax.block_until_ready(_compared(whole.route, groups, levels, order, m, tilings[1]))
+    groups: list[_Group] = []
+    with one_thread():  # After each small solve, spinning threads would halve the products' speed.
+        for some, top, level in zip(members.values(), tops, levels, strict=True):
+            bar.update(sum(map(count_of, jax.block_until_ready(groups[-1:]))))
+            groups.append(_decomposed(whole.among(some), whole.dtype, max(top), level, tilings[0]))
+        settings = whole.route, groups, levels, order, m
+        sums = on_threads(partial(_swept, *settings), tilings[1:])  # Compiles as that group runs.
+        bar.update(len(some))
+        out = jax.block_until_ready(_compared(*settings, sums, tilings[0].mesh))
     bar.update(len(order))
     return out
 
@@ -109,29 +114,29 @@ def _outline(h: Deflation) -> tuple[Float[Array, " n"], Float[Array, ""]]:
     return h.diagonal(), constant((jnp.square(mean) / (diagonal(moments) + h.ridge)).sum())
 
 
+def _in_order(order: Any, parts: list[Any]) -> Any:
+    def joined(*x: Array) -> Array:
+        whole = jnp.concatenate(x)
+        return whole if list(order) == sorted(order) else jnp.take(whole, np.array(order), 0)
+
+    return jax.tree.map(joined, *parts)
+
+
+def _between(function: Any, x: Any, m: int | None) -> Array:
+    sides = (x, None) if m is None else (member(x, slice(m)), member(x, slice(m, None)))
+    return function(*sides)
+
+
 @partial(compiled, hurried=True)
-def _compared(
+def _swept(
     route: Route, groups: list[_Group], levels: Any, order: Any, m: int | None, tiling: Tiling
-) -> tuple[Table, Array]:
-    def in_order(parts: list[Any]) -> Any:
-        def joined(*x: Array) -> Array:
-            whole = jnp.concatenate(x)
-            return whole if list(order) == sorted(order) else jnp.take(whole, np.array(order), 0)
+) -> Any:
+    """The squares, the sums for relative distances, and each group's `S (z − H z)`."""
 
-        return jax.tree.map(joined, *parts)
-
-    def between(function: Any, x: Any) -> Array:
-        return (
-            function(x, None)
-            if m is None
-            else function(member(x, slice(m)), member(x, slice(m, None)))
-        )
-
-    def compare(route: Route, groups: list[_Group]) -> tuple[Table, Array]:
-        n = groups[0].smoothed.shape[1]
+    def sweep(route: Route, groups: list[_Group], tiling: Tiling) -> Any:
         first = member(groups[0].split.gram, 0)
         signs, keep = probes(first), jnp.sign(first.roots)
-        outline = in_order([group.outline for group in groups])
+        outline = _in_order(order, [group.outline for group in groups])
 
         def visit(i: Band, j: Band) -> Sums:
             found = [
@@ -141,10 +146,10 @@ def _compared(
                 )
                 for group, level in zip(groups, levels, strict=True)
             ]
-            tiles = in_order([part[0] for part in found])
+            tiles = _in_order(order, [part[0] for part in found])
 
             def at(index: Array) -> Array:
-                return between(squared_separation, tiles[:, index if tiles.shape[1] > 1 else 0])
+                return _between(squared_separation, tiles[:, index if tiles.shape[1] > 1 else 0], m)
 
             squares = batch_map(at, np.arange(tiles.shape[1], dtype=np.uint32))
             sums = None
@@ -156,17 +161,28 @@ def _compared(
                 (squares, sums), *([part[side].swapaxes(0, 1) for part in found] for side in (1, 2))
             )
 
-        (squares, sums), products = tiling.fold(visit, n)
+        return tiling.fold(visit, len(first))
+
+    return replicated(sweep, tiling.mesh, route, groups, tiling)
+
+
+@partial(compiled, hurried=True)
+def _compared(
+    route: Route, groups: list[_Group], levels: Any, order: Any, m: Any, parts: Any, mesh: Any
+) -> tuple[Table, Array]:
+    def compare(route: Route, groups: list[_Group], parts: Any) -> tuple[Table, Array]:
+        (squares, sums), products = jax.tree.map(lambda *x: sum(x), *parts)
         fixed = constant((route, groups, products))
         missed = [
             batch_map(partial(_missed, fixed[0], level), group, product.swapaxes(0, 1))
             for group, product, level in zip(*fixed[1:], levels, strict=True)
         ]
-        seen = in_order([group.smoothed for group in fixed[1]]), in_order(missed)
-        health = in_order([group.health for group in groups])
-        squares, error = jnp.moveaxis(squares, 0, -1), between(_error, seen)
+        seen = _in_order(order, [group.smoothed for group in fixed[1]]), _in_order(order, missed)
+        health, outline = _in_order(order, [(group.health, group.outline) for group in groups])
+        squares, error = jnp.moveaxis(squares, 0, -1), _between(_error, seen, m)
         if outline is None:
             return Table(squares, health), error
+        keep = jnp.sign(member(groups[0].split.gram, 0).roots)
         moments = jax.vmap(jax.vmap(partial(Moments.about, keep)))(*outline, *sums)
         table = Table(squares, health._replace(moments=moments))
         # The scale's error is about that of each ‖H‖², and counts in proportion.
@@ -175,7 +191,7 @@ def _compared(
         share = constant(squares / jnp.maximum(table.unrelated(), jnp.finfo(own.dtype).tiny))
         return table, error + share * own
 
-    return replicated(compare, tiling.mesh, route, groups)
+    return replicated(compare, mesh, route, groups, parts)
 
 
 def _tile(
