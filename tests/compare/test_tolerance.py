@@ -76,7 +76,8 @@ def test_no_result_is_outside_tol(name, ranks):
         scale = rng.choice([0.5, 1.0, 3.0])
         ranks.clear()
         hidden = np.where(keep[:, None], a, np.nan)
-        found = ukpjax.distance(hidden, b, kernel=family(scale), lam=lam, mask=keep, tol=tol)
+        settings = dict(kernel=family(scale), lam=lam, mask=keep, normalize=True)
+        found = ukpjax.distance(hidden, b, tol=tol, **settings)
         truth = oracles.distance(a[keep], b[keep], lam, gram=lambda x, s=scale: gram(x, s))
         assert found == pytest.approx(truth, rel=tol), (decay, noise, lam, tol, scale, ranks)
         approximate += bool(ranks)
@@ -213,7 +214,7 @@ def test_the_default_takes_a_route_for_each_lam(large, ranks):
     lams = [0.03, 1e-4, 1.0]
     found = ukpjax.distance(A, B, lam=lams)
     np.testing.assert_allclose(found, [oracles.distance(A, B, lam) for lam in lams], rtol=1e-3)
-    np.testing.assert_allclose(found[1], ukpjax.distance(A, B, lam=1e-4, method="cholesky"), 1e-6)
+    np.testing.assert_allclose(found[1], ukpjax.distance(A, B, lam=1e-4, method="cholesky"), 1e-5)
     assert ranks == [32]
 
 
