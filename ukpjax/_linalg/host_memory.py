@@ -33,7 +33,7 @@ def host_limits() -> list[tuple[int, int]]:
 
 
 @functools.cache
-def _groups(total: int) -> list[tuple[Path, int, tuple[str, ...]]]:
+def _groups(total: int) -> list[tuple[Path, int, tuple[str, str]]]:
     """The control groups of this process, and those above them, that allow less than `total`."""
     found = []
     for version, path in re.findall(r"(?m)^\d+:(|memory):/(.*)$", _text(_PROC / "self/cgroup")):

@@ -5,6 +5,7 @@ else. So a call travels as a list of tensors, and as text that says where each o
 """
 
 import dataclasses
+import gc
 import json
 import weakref
 from typing import Any
@@ -47,7 +48,10 @@ def evaluated(
             return f"[{', '.join([written(item) for item in x])}]"
         if x is None or isinstance(x, (str, int, float, np.generic)):
             return _plain(guard_scalar(x) if type(x) in (int, float) else x)
-        _remember(x)
+        if torch.compiler.is_compiling():
+            _find(id(x))
+        else:
+            _objects[id(x)] = x
         ids.append(id(x))
         return f'{{"object": {len(ids) - 1}}}'
 
@@ -66,8 +70,9 @@ def _plain(x: Any) -> str:
 
 
 @torch.compiler.assume_constant_result
-def _remember(x: Any) -> bool:
-    _objects[id(x)] = x
+def _find(address: int) -> bool:
+    """Remember an object while compiling, when PyTorch 2.8 passes out nothing but plain values."""
+    _objects.update({address: x for x in gc.get_objects() if id(x) == address})
     return True
 
 
