@@ -8,6 +8,8 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from torch.utils.checkpoint import checkpoint  # noqa: E402
+
 import ukpjax  # noqa: E402
 from ukpjax.torch import alignment_loss, squared_distance  # noqa: E402
 
@@ -225,6 +227,22 @@ def test_tokens_and_pixels_are_rows():
     maps = [layer.mT.unflatten(2, (2, 3)) for layer in (x, TARGET)]
     for loss in (alignment_loss, squared_distance):
         torch.testing.assert_close(loss(*maps, mask=MASK.view(4, 2, 3), lam=0.1), found[0])
+
+
+def test_checkpointed_micro_batches_keep_the_gradient_that_accumulation_loses():
+    x, target = random(32, 3), random(32, 3, seed=1)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(3, 3), torch.nn.Tanh()).double()
+
+    def gradient(loss):
+        return torch.autograd.grad(loss, model[0].weight)[0]
+
+    whole = gradient(oracle(model(x), target))
+    rows = torch.cat([checkpoint(model, part, use_reentrant=False) for part in x.split(4)])
+    torch.testing.assert_close(gradient(squared_distance(rows, target)), whole)
+    parts = zip(x.split(4), target.split(4), strict=True)
+    accumulated = sum(gradient(squared_distance(model(a), b)) for a, b in parts) / 8
+    assert (accumulated - whole).norm() > 0.5 * whole.norm()
 
 
 def test_a_compiled_loss_follows_its_settings():
