@@ -27,7 +27,7 @@ WITH_TORCH = %bench/cka.toml %large/iterative.toml $(if $(filter-out 0,$(QUICK))
 WITH_RIVALS = $(if $(filter-out 0,$(QUICK)),,%regression.toml %_packaged.toml %tables.toml %/fit.toml)
 # The chaotic systems and the competition's series.
 WITH_SERIES = $(if $(filter-out 0,$(QUICK)),,%dysts.toml %dysts_shuffled.toml %noisy_chaos.toml \
-	%hidden_variables.toml %real_series.toml)
+	%hidden_variables.toml %real_series.toml %forecast_ablation.toml)
 needs_for = $(call needs,$(if $(filter $(WITH_TORCH),$(1)),baselines,experiments)) \
 	$(if $(filter $(WITH_RIVALS),$(1)),$(call needs,tabular)) \
 	$(if $(filter $(WITH_SERIES),$(1)),$(call needs,forecasts))

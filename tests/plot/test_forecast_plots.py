@@ -30,3 +30,10 @@ def test_bands_and_paths_are_drawn_against_dates():
     assert ax.get_legend().get_texts()[-1].get_text() == "load 90%"
     with pytest.raises(ValueError, match=r"`std` has shape \(3,\)"):
         plot.forecast(frame[3:], std=[1, 2, 3])
+
+
+def test_years_newest_first_are_drawn_in_order():
+    past, ahead = pd.Series([3.0, 2.0, 1.0], [2022, 2021, 2020]), pd.Series([4.0], [2023])
+    known, predicted = plot.forecast(ahead, past=past).lines[:2]
+    assert known.get_xydata().tolist() == [[2020, 1], [2021, 2], [2022, 3]]
+    assert predicted.get_xydata().tolist() == [[2023, 4]]

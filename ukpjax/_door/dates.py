@@ -33,7 +33,7 @@ def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Ta
         for i, title in enumerate(names)
         if title not in variables and (is_heading(title) or table.matrix is None) and table.kind(i)
     }
-    dates, used = dates_among(columns, name, index=_index_dates(table.index, name))
+    dates, used = dates_among(columns, name, index=index_dates(table.index, name))
     if used and (kept := [i for i, title in enumerate(names) if title not in used]):
         table = table.selected(kept)
     return table._replace(index=dates.wall) if dates and dates.headings else table, dates
@@ -48,7 +48,7 @@ def dates_among(
     return dates, [t for t, c in columns.items() if t in dates.headings or _repeats(t, c, dates)]
 
 
-def _index_dates(index: Any, name: str) -> Dates | None:
+def index_dates(index: Any, name: str) -> Dates | None:
     """Whole numbers are times only as years or dates, or by their heading: most just count rows."""
     if index is None or not len(index):
         return None

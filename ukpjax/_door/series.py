@@ -263,8 +263,7 @@ def _timeline(
             gaps, usual = np.diff(dates.elapsed()), f" of {fitted.split()[0]:.8}" if fitted else ""
             raise ValueError(
                 f"The times of `{name}` are {gaps.min():.6g} to {gaps.max():.6g} apart, but the "
-                f"forecaster knows only equal steps{usual}"
-                " (in days, for dates). Resample it, or fit on it."
+                f"forecaster knows only equal steps{usual} (in days, for dates). Resample it."
             )
         if calendar is None:
             return rows, None, None, None

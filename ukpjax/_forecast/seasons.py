@@ -143,8 +143,8 @@ class Seasons(Portable):
 
     def known(self, series: Series) -> Any:
         """What is known of each row beforehand: any gap that leads to it, its inputs, its day."""
-        if not is_concrete(series.gaps):
-            raise TypeError("A kernel on time cannot take traced `times`. Pass them as constants.")
+        if self.gap and not is_concrete(series.known):
+            raise TypeError("A kernel on irregular time needs constant `times` and `inputs`.")
         if not self.days:
             return series.known
         if series.days is None:

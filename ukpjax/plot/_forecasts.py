@@ -8,6 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 from numpy.typing import ArrayLike
 
+from ukpjax._door.dates import index_dates
 from ukpjax._forecast.stretches import Z90
 from ukpjax.plot._canvas import axes, labels, legend
 
@@ -24,7 +25,7 @@ def forecast(
 ) -> Axes:
     """A forecast, dashed, over the truth, with one colour for each variable.
 
-    It is drawn against dates if `predicted` has them as its index, and so has any `past`.
+    It is drawn against dates or times if `predicted` has them as its index, and so has any `past`.
 
     Args:
         predicted: The result of `forecaster.forecast`, of shape (steps, d) or (steps,).
@@ -44,7 +45,8 @@ def forecast(
     dates: list[Any] = [_dates(values) for values in (predicted, past, truth)]
     if dates[2] is None and dates[0] is not None and len(after) <= len(ahead):
         dates[2] = dates[0][: len(after)]
-    dated = dates[0] is not None and dates[2] is not None and (past is None or dates[1] is not None)
+    kinds = {None if own is None else own.dtype.kind for own in dates[:: 1 + (past is None)]}
+    dated = kinds in ({"M"}, {"f"})
     if dated:
         steps, clock = dates[0], dates[2] if past is None else np.append(dates[1], dates[2])
     if dates[1] is not None:  # It may be newest first.
@@ -75,18 +77,18 @@ def forecast(
         f"{name} {kind}".strip() for kind, artists in drawn.items() if artists for name in each
     ]
     legend(ax, [artist for artists in drawn.values() for artist in artists], texts)
-    if dated:
+    if kinds == {"M"}:
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))
-    else:
+    elif not dated:
         ax.set_xlabel("steps ahead")
     return ax
 
 
 def _dates(values: Any) -> np.ndarray | None:
     """The dates of a pandas object's rows, as its clocks show them."""
-    index: Any = getattr(values, "index", None)
-    index = index.to_timestamp() if hasattr(index, "to_timestamp") else index
-    return index.tz_localize(None).to_numpy(copy=True) if hasattr(index, "tz") else None
+    labelled = hasattr(values, "iloc") and values.index.name != "step"
+    dates = index_dates(values.index, "the series") if labelled else None
+    return None if dates is None else dates.wall.copy()
 
 
 def _series(
