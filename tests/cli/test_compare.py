@@ -124,7 +124,7 @@ def test_fingerprints_are_those_of_the_api(ukp):
         ("other.safetensors", "1 is other.safetensors"),
         ("both.c.fingerprint --lam 0.5", "lam"),
         ("both.c.fingerprint --rank 8", "rank"),
-        ("both.c.fingerprint --tol 0.01", "no --tol"),
+        ("both.c.fingerprint --tol 0.01", "which --tol needs"),
         ("b.npy", "only with each other"),
         ("cut.fingerprint", "cut.fingerprint"),
     ]:

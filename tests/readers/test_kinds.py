@@ -49,6 +49,18 @@ def test_months_and_quarters_are_their_first_day(column, cells):
     assert_dates(column(cells), ["1999-10-01", "2000-01-01"])
 
 
+def test_dates_without_separators_are_no_numbers(column):
+    found = column(["20231231", "", "20240101.0", "20240229"])
+    assert_dates(found, ["2023-12-31", None, "2024-01-01", "2024-02-29"])
+    assert column(["20231231", "20240101", "20240199"]).dtype == float
+
+
+def test_a_short_year_that_may_come_first_is_refused(column):
+    with pytest.raises(ValueError, match="in doubt"):
+        column(["24-03-08", "24-03-19", "23-12-30"])
+    assert_dates(column(["24-03-08", "24-03-09"], date_order="dmy"), ["2008-03-24", "2009-03-24"])
+
+
 def test_offsets_are_taken_off(column):
     found = column(["2024-03-31 01:00+01:00", "2024-03-31 03:00+02:00"])
     assert_dates(found, ["2024-03-31T00", "2024-03-31T01"])

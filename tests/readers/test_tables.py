@@ -124,6 +124,12 @@ def test_levels_that_differ_only_in_spelling_are_merged_or_noted(tmp_path):
         assert Table(tmp_path / "t.csv").read([0])["k"].tolist() == ["Café", "Café", "CAFÉ"]
 
 
+def test_numbers_under_the_heading_of_a_date_are_noted(tmp_path):
+    (tmp_path / "t.csv").write_text(prefixed(["Start date", 45359, 45422, 44998]))
+    with pytest.warns(UserWarning, match="took column 'Start date' for plain numbers"):
+        assert feature_columns(Table(tmp_path / "t.csv"), text=True) == [0, 1, 2, 3]
+
+
 def test_a_gap_in_a_single_column_is_noted(read):
     assert "may be missing values" in read("x\n1.5\n\n2.5\n")[2]
 
@@ -186,6 +192,7 @@ def test_row_numbers_are_left_out_under_any_name_and_other_unique_integers_noted
         (GERMAN.replace("8,5", "8.5"), "'8.5' on line 4 has a decimal point"),
         ("a,b\n5%,1\n7%,2\n", "column 'a' holds numbers with units"),
         ("a,b\n5-,1\n7.5-,2\n3,3", "column 'a' holds numbers with units or marks"),
+        (CLEAN + BODY * 3 + "17,4863,20\n", "line 14 sums the rows above it"),
         (prefixed(["who", "x", "y", "Total"]), "line 4 is a summary"),
         ("ä,b\n1,2\n".encode("cp1252"), "pass --encoding"),
     ],

@@ -6,11 +6,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ukpjax._readers.kinds import kind_of
 from ukpjax._readers.layout import holds_text, number, tidy
 from ukpjax._readers.tables import Table
 
 _ID = re.compile(r"(?i:(.*[\W_])?id([\W_].*)?|(__)?index(_level.*)?|idx|unnamed: \d+)|.*[a-z]I[dD]")
 _QUANTITY = re.compile(r"(?i)[txyz]|(.*[\W_])?(time|year|month|week|day|hour|age|step)s?([\W_].*)?")
+_DATED = re.compile(r"(?i)(.*[\W_])?date([\W_].*)?")
 _AMOUNT = re.compile(
     r"\d[\d.,]*-|[-−(]?[$€£¥] ?[-−\d.,' ]+\)?|[-+−(\d.,'\s]+([%$€£¥)]|\s[^\W\d]{1,4}|°\w?)"
 )
@@ -62,7 +64,9 @@ def feature_columns(
             table.note(f"left out {label}, which looks like an id. {flag} can name it.")
         else:
             features.append(i)
-            if role == "distinct":
+            if text and _DATED.fullmatch(name) and kind_of(cells, None) == "number":
+                table.note(f"took {label} for plain numbers. If dates, write them as 2024-03-31.")
+            elif role == "distinct":
                 table.note(f"used {label}, whose integers never repeat. --drop it if an id.")
     if not features:
         raise ValueError(f"{table.path}: no feature column is left. Name some with {flag}.")
@@ -72,6 +76,8 @@ def feature_columns(
 def _role(table: Table, i: int) -> str | None:
     """Of a column of numbers: "id", "distinct" if it may be one, or None."""
     name, cells = table.names[i], table.head[:, i]
+    if kind_of(cells, None) == "dmy":
+        return None
     values = np.sort([number(cell, table.decimal) for cell in cells if cell])
     whole, steps = (values == values.round()).all(), {*np.diff(values)}
     years = 1700 <= values.min(initial=np.inf) <= values.max(initial=0) <= 2200

@@ -13,7 +13,7 @@ _FORM = r"[-+−]?(?=[D]?\d)(\d*|[1-9]\d?\d?([T'’ \xa0\u202f]\d{3})+)([D]\d*)?
 _MARKS = {".": ",", ",": ".", None: ""}  # a decimal mark D, and what then separates thousands, T
 _NUMBER = {d: re.compile(_FORM.replace("D", d or ".").replace("T", t)) for d, t in _MARKS.items()}
 _MISSING = re.compile(r"(?i)|n/?a|n\.a\.|#n/a|-?nan|null|none|[?–.]|--?")
-_ERROR = re.compile(r"#[A-Z/0]+[!?]|#{3,}")  # What a spreadsheet shows for a formula that failed.
+_ERROR = re.compile(r"^(#[A-Z/0]+[!?]|#{3,})$")  # What a spreadsheet shows for a failed formula.
 _DATED = re.compile(r"(?i)\d|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d\d")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
 
@@ -79,9 +79,7 @@ def grid(rows: list[Row], width: int = 0) -> np.ndarray:
 def find_header(rows: list[Row]) -> tuple[int, bool]:
     """The row where the table starts, below any titles, and whether that row is a header."""
     cells, lower = grid(rows), slice(len(rows) // 2, len(rows) // 2 + 20)
-    kinds = np.vectorize(lambda c: "number" if _ERROR.fullmatch(c) else kind(c))(
-        cells[: lower.stop]
-    )
+    kinds = np.vectorize(lambda cell: kind(_ERROR.sub("0", cell)))(cells[: lower.stop])
     numeric = (kinds[lower] == "number").sum(0) >= (kinds[lower] == "text").sum(0).clip(1)
     if not numeric.any():
         if rows[1:] and len(numeric) > 1 and len(rows[0][1]) == len(numeric) and all(cells[0, 1:]):
@@ -127,9 +125,8 @@ def find_names(header: Row | None, head: np.ndarray) -> dict[int, str]:
         return used
     names, first = list(map(tidy, header[1])), head[:, 0].tolist()
     words = all(kind(cell) == "text" and not _DATED.match(cell) for cell in first)
-    labels = (words and len({*first}) == len(first)) or first == [
-        *map(str, range(1, len(first) + 1))
-    ]
+    counts = all(cell == str(i) for i, cell in enumerate(first, 1))
+    labels = counts or (words and len({*first}) == len(first))
     names = [""] * (labels and len(names) == max(used)) + names  # R leaves row names unnamed
     if len(names) <= max(used):
         raise ValueError(

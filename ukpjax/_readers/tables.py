@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 
 from ukpjax._door.alignment import folded
-from ukpjax._door.spellings import from_text
 from ukpjax._readers import check_expansion, layout, named
-from ukpjax._readers.kinds import UNORDERED, kind_of, levels
+from ukpjax._readers.kinds import UNORDERED, dates, kind_of, levels
 from ukpjax._readers.layout import Row, kind
 
 _BATCH_CHARACTERS, _ROW_CHARACTERS, _COLUMNS = 2**21, 2**24, 10**6
@@ -66,10 +65,9 @@ class Table:
 
     def scan(self, columns: list[int]) -> Iterator[np.ndarray]:
         """Batches of these columns in float64. Any other cell, or a gap, is refused."""
-        for batch, cells in self._batches():
-            values = _numbers(cells[:, columns], self.decimal)
+        for batch, cells, values in self._measured(columns):
             kinds = dict.fromkeys(columns, "number")
-            self._refuse(self._faults(batch, cells, kinds, ~np.isfinite(values)))
+            self._refuse(self._faults(batch, cells, kinds, np.isnan(values)))
             yield values
 
     def labels(self, column: int) -> list[str]:
@@ -115,22 +113,34 @@ class Table:
         if doubt := [self.names[j] for j in kinds if kinds[j] == "date"]:
             raise ValueError(f"{self.path}: column {doubt[0]!r} {UNORDERED}")
         columns, numeric = [*kinds], [j for j, kind in kinds.items() if kind == "number"]
-        for batch, cells in self._batches():
-            numbers = _numbers(cells[:, numeric], self.decimal)
+        for batch, cells, numbers in self._measured(numeric):
             others = {
                 j: levels(cells[:, j], j in self.classes)
                 if kind == "category"
-                else from_text(cells[:, j], kind)
+                else dates(cells[:, j], kind)
                 for j, kind in kinds.items()
                 if kind != "number"
             }
-            frame = pd.DataFrame(np.where(np.isfinite(numbers), numbers, np.nan), columns=numeric)
+            frame = pd.DataFrame(numbers, columns=numeric)
             frame = pd.concat([frame] * bool(numeric) + [pd.DataFrame(others)], axis=1)[columns]
             frame.index = pd.Index([line for line, _ in batch])
             bad = frame.isna().to_numpy(copy=True)
             if gaps:
                 bad[bad] = [kind(cell) != "missing" for cell in cells[:, columns][bad]]
             yield frame.rename(columns=self.names), cells, self._faults(batch, cells, kinds, bad)
+
+    def _measured(self, columns: list[int]) -> Iterator[tuple[list[Row], np.ndarray, np.ndarray]]:
+        """Batches, with these columns as finite numbers or NaN. A last row of totals is refused."""
+        halves, last, line, count = 0, np.zeros(0), 0, 0
+        for batch, cells in self._batches():
+            values = _numbers(cells[:, columns], self.decimal)
+            yield batch, cells, (values := np.where(np.isfinite(values), values, np.nan))
+            with np.errstate(over="ignore", invalid="ignore"):
+                halves, last = halves + np.nansum(values / 2, axis=0), values[-1]
+            line, count = batch[-1][0], count + len(batch)
+        summed = np.isclose(last, halves, rtol=1e-4, atol=0)[np.abs(last) > 1]
+        if count >= 10 and summed.sum() > max(1, len(summed) / 2):
+            raise ValueError(f"{self.path}: line {line} sums the rows above it. Delete it.")
 
     def _batches(self) -> Iterator[tuple[list[Row], np.ndarray]]:
         rows = self._data()
