@@ -15,6 +15,15 @@ from ukpjax.cli._cache import keeping_programs
 
 __all__ = ["main"]
 
+# Each module's docstring is its command's help.
+_COMMANDS = {
+    "compare FILE...": _compare,
+    "fingerprint FILE": _fingerprint,
+    "fit TABLE --target COLUMN": _fit,
+    "predict MODEL TABLE": _predict,
+    "forecast TABLE --steps N": _forecast,
+}
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command with these arguments, or the process's own, and return its exit status."""
@@ -25,13 +34,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"ukpjax {ukpjax.__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for command in (_compare, _fingerprint, _fit, _predict, _forecast):
-        command.register(commands)
-    for options in commands.choices.values():
+    for usage, command in _COMMANDS.items():
+        options = commands.add_parser(
+            usage.split()[0],
+            help=(command.__doc__ or "").partition("\n")[0],
+            description=command.__doc__,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            usage=f"ukpjax {usage} [options]",
+        )
+        command.add_options(options)
         options.add_argument(
             "--no-cache", action="store_true", help="neither read nor keep compiled programs"
         )
-        options.set_defaults(flags=re.findall(r"--[\w-]+", options.format_help()))
+        options.set_defaults(run=command.run, flags=re.findall(r"--[\w-]+", options.format_help()))
     args = parser.parse_args(argv)
 
     with warnings.catch_warnings():

@@ -1,4 +1,13 @@
-"""`ukpjax compare`: distances between the representations in some files."""
+"""Print the UKP distances between representations.
+
+Rows are paired by their ids in tables that have some, and otherwise by position.
+A file with several arrays or fingerprints gives one representation each.
+
+examples:
+  ukpjax compare teacher.npy student.csv
+  ukpjax compare layers.npz --array 'block*' --figure layers.png
+  ukpjax compare *.fingerprint --json
+"""
 
 import argparse
 import itertools
@@ -16,21 +25,10 @@ from ukpjax._compare.fingerprints.fingerprint import Fingerprint, fingerprint_er
 from ukpjax._door import as_rows
 from ukpjax.cli import _files, _options
 
-_DETAILS = """\
-Rows are paired by their ids in tables that have some, and otherwise by position.
-A file with several arrays or fingerprints gives one representation each.
-
-examples:
-  ukpjax compare teacher.npy student.csv
-  ukpjax compare layers.npz --array 'block*' --figure layers.png
-  ukpjax compare *.fingerprint --json"""
 _DRAWINGS = {"heatmap": "heatmap", "dendrogram": "dendrogram", "map": "model_map"}
 
 
-def register(commands: Any) -> None:
-    parser = _options.add_command(
-        commands, "compare FILE...", "print the UKP distances between representations", _DETAILS
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("files", nargs="+", type=Path, metavar="FILE", help=f"{_files.FORMATS}, or a fingerprint")
     add("--array", action="append", metavar="NAME", help="read only these arrays; * is a wildcard")
@@ -47,7 +45,6 @@ def register(commands: Any) -> None:
     add("--intervals", **flag, help="also give a confidence interval for each distance")
     add("--level", type=_options.proportion, help="of those intervals (default: 0.95)")
     _options.add_table(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -98,13 +95,8 @@ def _loaded(found: list[_files.Stored]) -> list[Any]:
     def load(array: _files.Stored) -> Any:
         return as_rows(np.concatenate(list(array.batches())), str(array))
 
-    _check_rows([(array, array.shape) for array in found if array.shape])
     tables = {array: load(array) for array in found if not array.shape}
-    _check_rows([(array, array.shape or tables[array].shape) for array in found])
-    return [load(array) if array.shape else tables[array] for array in found]
-
-
-def _check_rows(shapes: list[tuple[_files.Stored, tuple[int, ...]]]) -> None:
+    shapes = [(array, array.shape or tables[array].shape) for array in found]
     for (first, a), (second, b) in itertools.pairwise(shapes):
         if a[0] != b[0]:
             transposed = a[0] == math.prod(b[1:]) or b[0] == math.prod(a[1:])
@@ -112,6 +104,7 @@ def _check_rows(shapes: list[tuple[_files.Stored, tuple[int, ...]]]) -> None:
                 f"{first} has shape {a} but {second} has {b}. Each needs one row per input, for "
                 "the same inputs." + (" Is one transposed?" if transposed else "")
             )
+    return [load(array) if array.shape else tables[array] for array in found]
 
 
 def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[str, Any]:
@@ -121,9 +114,7 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
             f"{saved[0]} was saved by ukpjax but {others[0]} holds arrays. Fingerprints compare "
             "only with each other: run `ukpjax fingerprint` on it, with the same options."
         )
-    if args.tol:
-        raise ValueError("fingerprints take no --tol: their error was set when they were made.")
-    if refused := _options.given(args, "intervals", "level"):
+    if refused := _options.given(args, "intervals", "level", "tol"):
         raise ValueError(
             f"fingerprints keep no rows, which --{min(refused)} needs. Give the arrays."
         )

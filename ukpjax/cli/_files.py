@@ -29,17 +29,7 @@ TABLE_FORMATS = "CSV or TSV, which may be gzipped; .xlsx; or .parquet"
 _TABLES = (".csv", ".tsv", ".tab", ".txt", ".dat", ".data", ".gz", ".xlsx", ".parquet")
 _PICKLES = (".pt", ".pth", ".ckpt", ".pkl", ".pickle", ".joblib")
 _WORKBOOKS = (".xls", ".xlsb", ".xlsm", ".ods")
-_NOT_WRITTEN: tuple[str, ...] = (
-    ".xlsx",
-    ".parquet",
-    ".feather",
-    ".json",
-    ".html",
-    ".npy",
-    ".npz",
-    *_WORKBOOKS,
-)
-_NOT_WRITTEN += (".gz", ".zip", ".bz2", ".xz", ".zst", *_PICKLES[-3:])
+_NOT_WRITTEN = re.compile(r"\.(xls.?|ods|parquet|feather|json|html|np[yz]|[gx]z|zip|bz2|zst|pkl)")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,9 +51,8 @@ def check_paths(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
     """Refuse, before any work, what could not be read or must not be written."""
     for path in inputs:
         if not path.is_file():
-            raise ValueError(
-                f"{path} " + ("is not a file." if path.exists() else "does not exist.")
-            )
+            fault = "is not a file" if path.exists() else "does not exist"
+            raise ValueError(f"{path} {fault}.")
         if path.suffix.lower() in _PICKLES:
             raise ValueError(
                 f"{path} is a pickle, which can run code and is never loaded. Save its arrays with "
@@ -77,7 +66,7 @@ def check_paths(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
     for path in written:
         if path.exists() and any(map(path.samefile, inputs)):
             raise ValueError(f"{path} is an input and would be overwritten. Name another output.")
-        if path.suffix.lower() in _NOT_WRITTEN:
+        if _NOT_WRITTEN.fullmatch(path.suffix.lower()):
             raise ValueError(
                 f"cannot write {path} as {path.suffix}. A table is written as .csv or .tsv, and a "
                 "model or fingerprint in ukpjax's own format: give it another ending."

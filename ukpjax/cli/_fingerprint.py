@@ -1,26 +1,22 @@
-"""`ukpjax fingerprint`: summarise one representation, a batch of rows at a time."""
+"""Summarise a representation in about 1 MB.
+
+The file is read twice, a batch at a time, so it may be larger than memory.
+`ukpjax compare` takes fingerprints made with the same options from the same inputs.
+
+example:
+  ukpjax fingerprint resnet.npy --label imagenet-val
+"""
 
 import argparse
 import hashlib
 from pathlib import Path
-from typing import Any
 
 import ukpjax
 from ukpjax import storage
 from ukpjax.cli import _files, _options
 
-_DETAILS = """\
-The file is read twice, a batch at a time, so it may be larger than memory.
-`ukpjax compare` takes fingerprints made with the same options from the same inputs.
 
-example:
-  ukpjax fingerprint resnet.npy --label imagenet-val"""
-
-
-def register(commands: Any) -> None:
-    parser = _options.add_command(
-        commands, "fingerprint FILE", "summarise a representation in about 1 MB", _DETAILS
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("file", type=Path, metavar="FILE", help=_files.FORMATS)
     add("--array", action="append", metavar="NAME", help="which array, if the file has several")
@@ -32,7 +28,6 @@ def register(commands: Any) -> None:
     add("--rank", type=_options.count, help="number of landmarks (default: 1024)")
     add("--seed", type=_options.seed, default=0, help="of the sketch (default: 0)")
     _options.add_table(parser)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

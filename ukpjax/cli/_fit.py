@@ -1,4 +1,15 @@
-"""`ukpjax fit`: learn a kernel from a table, measure it on held-out rows and save the model."""
+"""Learn a sparse kernel that predicts a column.
+
+Every column but the target is a feature: numbers, categories or dates, with gaps or
+without. Ids are left out, with a note. A target of text gives a classifier. The model
+that is saved is the one that was measured. It holds its training rows, so share it
+only where you would share the table.
+
+examples:
+  ukpjax fit concrete.csv --target strength
+  ukpjax fit runs.tsv --target yield,purity --drop batch -o runs.model
+  ukpjax fit loans.xlsx --target repaid --categories repaid,postcode
+"""
 
 import argparse
 import json
@@ -19,16 +30,6 @@ from ukpjax._readers.tables import Table
 from ukpjax._regression.classifier import Classifier, fit_classifier
 from ukpjax.cli import _files, _options
 
-_DETAILS = """\
-Every column but the target is a feature: numbers, categories or dates, with gaps or
-without. Ids are left out, with a note. A target of text gives a classifier. The model
-that is saved is the one that was measured. It holds its training rows, so share it
-only where you would share the table.
-
-examples:
-  ukpjax fit concrete.csv --target strength
-  ukpjax fit runs.tsv --target yield,purity --drop batch -o runs.model
-  ukpjax fit loans.xlsx --target repaid --categories repaid,postcode"""
 _CODE = re.compile("[A-Z]{2,}")
 _REGRESSED = (
     "Held-out RMSE of {}: {rmse:.4g} (its standard deviation is {target_std:.4g}); "
@@ -40,13 +41,7 @@ _CLASSIFIED = (
 )
 
 
-def register(commands: Any) -> None:
-    parser = _options.add_command(
-        commands,
-        "fit TABLE --target COLUMN",
-        "learn a sparse kernel that predicts a column",
-        _DETAILS,
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("table", type=Path, metavar="TABLE", help=_files.TABLE_FORMATS)
     add("--target", action="append", required=True, metavar="COLUMN", help="one name, or A,B")
@@ -61,7 +56,6 @@ def register(commands: Any) -> None:
     add("--rank", type=_options.count, help="solve with this many landmarks, for many rows")
     add("--no-robust", dest="robust", action="store_false", help="use every row as it is")
     _options.add_table(parser, dates=True)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

@@ -1,4 +1,16 @@
-"""`ukpjax forecast`: learn from the series in a table, and write the rows to come."""
+"""Forecast a series, with error bars.
+
+Each numeric column is a variable, and a column of dates or times orders the rows.
+Dates may be irregular and values missing. The result is CSV with a row for each step: its date,
+then mean and std. 90% of measurements should lie within 1.645 std of the mean.
+
+With --inputs, the table goes on past the last measurement, with only the dates and
+the inputs filled in.
+
+examples:
+  ukpjax forecast sales.csv --steps 12
+  ukpjax forecast load.csv --target load --inputs temperature --figure load.png
+"""
 
 import argparse
 import datetime
@@ -20,23 +32,8 @@ from ukpjax._readers.columns import feature_columns
 from ukpjax._readers.tables import Table
 from ukpjax.cli import _files, _options
 
-_DETAILS = """\
-Each numeric column is a variable, and a column of dates or times orders the rows.
-Dates may be irregular and values missing. The result is CSV with a row for each step: its date,
-then mean and std. 90% of measurements should lie within 1.645 std of the mean.
 
-With --inputs, the table goes on past the last measurement, with only the dates and
-the inputs filled in.
-
-examples:
-  ukpjax forecast sales.csv --steps 12
-  ukpjax forecast load.csv --target load --inputs temperature --figure load.png"""
-
-
-def register(commands: Any) -> None:
-    parser = _options.add_command(
-        commands, "forecast TABLE --steps N", "forecast a series, with error bars", _DETAILS
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names: dict[str, Any] = {"action": "append", "default": [], "metavar": "A,B"}
     add("table", type=Path, metavar="TABLE", help=_files.TABLE_FORMATS)
@@ -56,7 +53,6 @@ def register(commands: Any) -> None:
     add("-o", "--output", type=Path, metavar="CSV", help="default: standard output")
     add("--figure", type=Path, metavar="IMAGE", help="also draw the forecast")
     _options.add_table(parser, features=False, dates=True)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:

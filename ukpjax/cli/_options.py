@@ -16,18 +16,6 @@ from ukpjax._readers.tables import Table
 _KERNELS = ("gaussian", "laplace", "matern12", "matern32", "matern52", "linear")
 
 
-def add_command(commands: Any, usage: str, summary: str, details: str) -> argparse.ArgumentParser:
-    """A subcommand. `details` is printed as it is laid out, below the summary."""
-    name, operands = usage.split(" ", 1)
-    return commands.add_parser(
-        name,
-        help=summary,
-        description=f"{summary[0].upper()}{summary[1:]}.\n\n{details}",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        usage=f"%(prog)s {operands} [options]",
-    )
-
-
 def add_progress(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--progress",
@@ -90,13 +78,8 @@ def add_table(
     group.add_argument("--decimal", choices=[".", ","], metavar="MARK", help="`.` or `,`")
     either = group.add_mutually_exclusive_group()
     either.add_argument("--header-line", type=count, metavar="N", help="the line with the names")
-    either.add_argument(
-        "--no-header",
-        dest="header_line",
-        action="store_const",
-        const=0,
-        help="every line is data; columns are named 1, 2, ...",
-    )
+    absent: dict[str, Any] = {"dest": "header_line", "action": "store_const", "const": 0}
+    either.add_argument("--no-header", **absent, help="every line is data; columns are 1, 2, ...")
     if dates:
         group.add_argument("--date-order", choices=["dmy", "mdy"], help="of dates like 03/04/2024")
     group.add_argument("--encoding", type=_encoding, default="utf-8-sig", help="default: UTF-8")
@@ -148,9 +131,7 @@ seed = bounded(int, lambda n: 0 <= n < 2**31, "a whole number from 0 to 2^31 - 1
 
 def _delimiter(text: str) -> str:
     character = {"tab": "\t", r"\t": "\t", "space": " "}.get(text, text)
-    if len(character) != 1:
-        raise argparse.ArgumentTypeError(f"must be one character, `tab` or `space`, not {text!r}")
-    return character
+    return bounded(str, lambda c: len(c) == 1, "one character, `tab` or `space`")(character)
 
 
 def _encoding(text: str) -> str:

@@ -1,4 +1,13 @@
-"""`ukpjax predict`: apply a saved model to a table."""
+"""Predict each row of a table, with error bars.
+
+Columns are matched by name, in any order, and others are ignored. The result is CSV
+with one row for each data row of TABLE: its mean and std, or its class and each class's
+probability. A row that cannot be read gets empty cells and is named, and the exit
+status is then 1.
+
+example:
+  ukpjax predict concrete.model mixes.csv --keep id -o predictions.csv
+"""
 
 import argparse
 import sys
@@ -16,20 +25,8 @@ from ukpjax._readers.tables import Table
 from ukpjax._regression.classifier import Classifier
 from ukpjax.cli import _files, _options
 
-_DETAILS = """\
-Columns are matched by name, in any order, and others are ignored. The result is CSV
-with one row for each data row of TABLE: its mean and std, or its class and each class's
-probability. A row that cannot be read gets empty cells and is named, and the exit
-status is then 1.
 
-example:
-  ukpjax predict concrete.model mixes.csv --keep id -o predictions.csv"""
-
-
-def register(commands: Any) -> None:
-    parser = _options.add_command(
-        commands, "predict MODEL TABLE", "predict each row of a table, with error bars", _DETAILS
-    )
+def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, metavar="MODEL", help="saved by `ukpjax fit`")
     add("table", type=Path, metavar="TABLE", help=_files.TABLE_FORMATS)
@@ -37,7 +34,6 @@ def register(commands: Any) -> None:
     add("--keep", action="append", default=[], metavar="A,B", help="copy these columns across")
     _options.add_progress(parser)
     _options.add_table(parser, features=False, dates=True)
-    parser.set_defaults(run=run)
 
 
 def run(args: argparse.Namespace) -> None:
