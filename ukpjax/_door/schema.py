@@ -183,12 +183,10 @@ def described(
         missing: Read missing and masked values as NaN.
     """
     table = opened(x, name)
-    if not isinstance(table, Table):
+    if not (isinstance(table, Table) and table.matrix is None and table.width and table.shape):
         rows = as_rows(table, name, finite=False)
-        schema = Schema.numeric(rows.shape[1], None, precision_of(x, rows))
-    elif table.matrix is not None or not table.width or not table.shape:
-        rows = as_rows(table, name, finite=False)
-        schema = Schema.numeric(table.width, table.names, precision_of(table.matrix, rows))
+        precision = precision_of(getattr(table, "matrix", x), rows)
+        schema = Schema.numeric(rows.shape[1], getattr(table, "names", None), precision)
     else:
         columns = [table.column(i, name) for i in range(table.width)]
         kinds = tuple(_kind(column, categories, dates) for column in columns)
@@ -231,10 +229,8 @@ def _is_measured(column: Column) -> bool:
 
 def _levels(column: Column) -> list[Any]:
     """Each cell as a Python value that can be stored."""
-    cells = column.values.tolist()
-    return (
-        [cell if cell is None else str(cell) for cell in cells] if column.kind == "text" else cells
-    )
+    text = column.kind == "text"
+    return [str(cell) if text and cell is not None else cell for cell in column.values.tolist()]
 
 
 def _seen(column: Column) -> tuple[Any, ...]:

@@ -33,8 +33,6 @@ def tensor_values(x: Any) -> Any:
     """
     x = x.detach()
     if x.device.type == "cuda" and x.is_floating_point() and x.element_size() <= 4:
-        return shared(
-            x.to("cuda", sys.modules["torch"].float32, copy=True)
-        )  # `x` may change later.
+        return shared(x.to("cuda", sys.modules["torch"].float32, copy=True))  # `x` may change.
     x = x.cpu()
     return (x.float() if x.is_floating_point() and x.element_size() < 4 else x).numpy()

@@ -1,103 +1,56 @@
 """Each kernel as a pure function, compiled on first use. `y` defaults to `x`."""
 
+import inspect
+import re
+from collections.abc import Callable
+from typing import Any, ParamSpec, Protocol
+
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._door import AnyArray
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import _dot_product, _stationary
-from ukpjax.kernels._base import Constant, checked_pair, common_pairs
+from ukpjax.kernels._base import Constant, Kernel, checked_pair, common_pairs
 from ukpjax.kernels._pairs import Pairs
 
 Gram = Float[Array, "n m"]
+P = ParamSpec("P")
 
 
-def gaussian(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Gaussian`."""
-    return _stationary.Gaussian(lengthscale)(x, y)
+class _Function(Protocol[P]):
+    def __call__(
+        self, x: ArrayLike, y: ArrayLike | None = None, *_: P.args, **parameters: P.kwargs
+    ) -> Gram: ...
 
 
-def laplace(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Laplace`."""
-    return _stationary.Laplace(lengthscale)(x, y)
+def _function_of(kind: Callable[P, Kernel]) -> _Function[P]:
+    """`f(x, y, **parameters)`, with the parameters, defaults and checks of the class."""
+
+    def function(x: ArrayLike, y: ArrayLike | None = None, **parameters: Any) -> Gram:
+        return kind(**parameters)(x, y)  # type: ignore[call-arg]
+
+    made: Any = function
+    own, theirs = inspect.signature(function), inspect.signature(kind).parameters.values()
+    listed = [*own.parameters.values()][:2] + [p.replace(kind=p.KEYWORD_ONLY) for p in theirs]
+    made.__name__ = made.__qualname__ = re.sub(r"\B([A-Z])", r"_\1", kind.__name__).lower()
+    made.__doc__ = f"The Gram matrix of `{kind.__name__}`."
+    made.__signature__ = own.replace(parameters=listed)
+    return made
 
 
-def matern12(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Matern12`."""
-    return _stationary.Matern12(lengthscale)(x, y)
-
-
-def matern32(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Matern32`."""
-    return _stationary.Matern32(lengthscale)(x, y)
-
-
-def matern52(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Matern52`."""
-    return _stationary.Matern52(lengthscale)(x, y)
-
-
-def triangular(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Triangular`."""
-    return _stationary.Triangular(lengthscale)(x, y)
-
-
-def rational_quadratic(
-    x: ArrayLike,
-    y: ArrayLike | None = None,
-    *,
-    lengthscale: ArrayLike = 1.0,
-    alpha: ArrayLike = 1.0,
-) -> Gram:
-    """The Gram matrix of `RationalQuadratic`."""
-    return _stationary.RationalQuadratic(lengthscale, alpha)(x, y)
-
-
-def periodic(
-    x: ArrayLike,
-    y: ArrayLike | None = None,
-    *,
-    lengthscale: ArrayLike = 1.0,
-    period: ArrayLike = 1.0,
-) -> Gram:
-    """The Gram matrix of `Periodic`."""
-    return _stationary.Periodic(lengthscale, period)(x, y)
-
-
-def locally_periodic(
-    x: ArrayLike,
-    y: ArrayLike | None = None,
-    *,
-    lengthscale: ArrayLike = 1.0,
-    period: ArrayLike = 1.0,
-    decay: ArrayLike | None = None,
-) -> Gram:
-    """The Gram matrix of `LocallyPeriodic`."""
-    return _stationary.LocallyPeriodic(lengthscale, period, decay)(x, y)
-
-
-def constant(x: ArrayLike, y: ArrayLike | None = None, *, value: ArrayLike = 1.0) -> Gram:
-    """The Gram matrix of `Constant`."""
-    return Constant(value)(x, y)
-
-
-def linear(
-    x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike | None = None
-) -> Gram:
-    """The Gram matrix of `Linear`."""
-    return _dot_product.Linear(lengthscale)(x, y)
-
-
-def polynomial(
-    x: ArrayLike,
-    y: ArrayLike | None = None,
-    *,
-    degree: int = 2,
-    offset: ArrayLike = 1.0,
-    lengthscale: ArrayLike = 1.0,
-) -> Gram:
-    """The Gram matrix of `Polynomial`."""
-    return _dot_product.Polynomial(degree, offset, lengthscale)(x, y)
+gaussian = _function_of(_stationary.Gaussian)
+laplace = _function_of(_stationary.Laplace)
+matern12 = _function_of(_stationary.Matern12)
+matern32 = _function_of(_stationary.Matern32)
+matern52 = _function_of(_stationary.Matern52)
+triangular = _function_of(_stationary.Triangular)
+rational_quadratic = _function_of(_stationary.RationalQuadratic)
+periodic = _function_of(_stationary.Periodic)
+locally_periodic = _function_of(_stationary.LocallyPeriodic)
+constant = _function_of(Constant)
+linear = _function_of(_dot_product.Linear)
+polynomial = _function_of(_dot_product.Polynomial)
 
 
 class _Parabola(_stationary.Stationary):
