@@ -161,10 +161,10 @@ def test_ridge_cca_tends_to_cka_as_lam_grows(a, b):
     assert far != pytest.approx(limit, rel=1e-3)
 
 
-def test_cca_ignores_dependent_columns_and_warns_when_it_means_nothing():
+def test_cca_ignores_dependent_columns_and_is_refused_when_it_means_nothing():
     assert measures.cca(np.hstack([A, A, 0 * A]), B) == pytest.approx(cca(A, B), rel=1e-4)
-    with pytest.warns(ukpjax.ResolutionWarning, match="spans all 6 rows"):
-        measures.cca(A[:6], B[:6])
+    with pytest.raises(ValueError, match="`b` spans all 6 rows"):
+        measures.cca(A[:6, :2], B[:6])
 
 
 ON_ORDER_OR_SPAN = ["svcca", "pwcca", "rsa", "pearson rsa", "mutual_knn", "distance_correlation"]
@@ -211,8 +211,8 @@ def test_rows_with_no_direction_are_at_right_angles_to_the_rest():
     distances[0] = 0
     expected = scipy.stats.spearmanr(distances, pdist(np.float64(B), "correlation"))[0]
     assert measures.rsa(a, B) == pytest.approx(expected, abs=1e-4)
-    with pytest.warns(ukpjax.ResolutionWarning, match="metric='euclidean'"):
-        assert measures.rsa(A[:, 0], B) == 0
+    with pytest.raises(ValueError, match=r"`a` has so few columns.*metric='euclidean'"):
+        measures.rsa(A[:, :2], B)
 
 
 def test_svcca_keeps_every_component_that_ties_with_the_last():

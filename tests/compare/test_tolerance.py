@@ -142,9 +142,9 @@ def test_slopes_hold_where_the_landmarks_are_nearly_dependent(distinct):
     assert by_scale == pytest.approx(oracles.slope(partial(truth, a, 0.03), 3.0, 1.0), rel=1e-3)
 
 
-def test_a_gradient_that_float32_cannot_vouch_for_warns():
+def test_a_gradient_that_float32_cannot_vouch_for_is_refused():
     near = oracles.nearby(A[:30], 1e-6)
-    with pytest.warns(ukpjax.ResolutionWarning, match="may be over `tol`"):
+    with pytest.raises(ValueError, match="cannot meet `tol`"):
         jax.grad(ukpjax.distance)(A[:30], near, tol=1e-3)
 
 

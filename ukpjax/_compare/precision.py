@@ -19,11 +19,6 @@ from ukpjax._linalg.tiles import Tiling
 
 _NOISY = 10  # Rounding adds mostly in quadrature: up to 1% of a distance, it moves it by a tenth.
 
-_UNREFINED = (
-    "Float32 rounding may be over 0.1% of this distance, and there is too little memory to "
-    "check it in float64. Raise `lam`, use method='cholesky', or use fewer rows."
-)
-
 
 class Table(NamedTuple):
     """Squared distances from the first m representations of a comparison to the last k.
@@ -102,12 +97,17 @@ def refined(
     if not doubt.any():
         return table
     if not is_concrete(table):  # Under `grad`, whose backward pass would not be in float64.
-        warn("Float32 rounding may be over `tol` here. Put `jax.enable_x64()` around the gradient.")
-        return table
+        raise ValueError("Float32 cannot meet `tol` here. Put `jax.enable_x64()` around `grad`.")
     places = filter(None, [float64_device(device_of(whole.rows)), host_device()])
     place = next((p for p in places if 2 * needed <= (limit or free_memory(p))), None)
     if place is None:
-        warn(_UNREFINED)
+        problem = (
+            f"Float32 rounding may be over {tol or 1e-3:g} of this distance, and there is too "
+            "little memory to check it in float64. Raise `lam` or `memory_limit`, or drop rows."
+        )
+        if tol:
+            raise ValueError(problem)
+        warn(problem)
         return table
 
     def in_float64(part: Comparison, m: int | None, at: Any) -> Table:

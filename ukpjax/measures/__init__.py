@@ -251,9 +251,9 @@ def _table(
                 "too small for this precision. Use `normalize=True`, or raise `lam`."
             )
         if ranks is not None and jax.device_get(ranks).max() >= n - 1:
-            warn(
-                f"A representation spans all {n} rows, so its CCA with anything is 1. "
-                "Use more rows than columns, or `ridge_cca`."
+            raise ValueError(
+                f"`{list(named)[jax.device_get(ranks).argmax()]}` spans all {n} rows, so its CCA "
+                "with anything is 1. Use more rows than columns, or `ridge_cca`."
             )
     return _signed_root(table) if name == "distance_correlation" else table
 
@@ -286,11 +286,12 @@ def _comparison(
     )
     if metric == "euclidean":
         return whole
-    if min(x.shape[1] for x in whole.rows) <= 1 + (metric == "correlation"):
-        warn(
-            f"A representation has so few columns that the {metric} between its rows keeps only a "
-            "sign, or nothing. Use metric='euclidean'."
-        )
+    for label, x in zip(named, whole.rows, strict=True):
+        if x.shape[1] <= 1 + (metric == "correlation"):
+            raise ValueError(
+                f"`{label}` has so few columns that the {metric} between its rows keeps only a "
+                "sign, or nothing. Use metric='euclidean'."
+            )
     with np.errstate(all="ignore"):  # Masked rows may hold anything.
         rows = [  # Float64 host data may not survive a cast to float32 as it is.
             _orderings.unit_rows(x, metric, np)

@@ -72,7 +72,7 @@ def _plain(x: Any) -> str:
 @torch.compiler.assume_constant_result
 def _find(address: int) -> bool:
     """Remember an object while compiling, when PyTorch 2.8 passes out nothing but plain values."""
-    _objects.update({address: x for x in gc.get_objects() if id(x) == address})
+    _objects.update((address, x) for x in gc.get_objects() if id(x) == address)
     return True
 
 
