@@ -19,6 +19,10 @@ def continued(series, steps, fitted=None, **how):
     return read(series, "history", schema=schema, steps=steps, gappy=True, **how)
 
 
+def ahead(series):
+    return series.labels[-series.picks.shape[1] :]
+
+
 X = np.arange(24.0).reshape(12, 2)
 DAYS = pd.date_range("2024-03-25", periods=12)  # Clocks change in Paris on the 31st.
 SHUFFLE = np.random.default_rng(0).permutation(12)
@@ -93,7 +97,7 @@ def test_dates_are_read_however_they_are_written(labels):
     for form in series, series.rename_axis(names).reset_index():
         found = continued(form, 2)
         np.testing.assert_array_equal(found.stack, VALUES[None, :, None])
-        assert list(found.later.labels()) == list(pd.to_datetime(["2020-07", "2020-08"]))
+        assert list(ahead(found)) == list(pd.to_datetime(["2020-07", "2020-08"]))
 
 
 @pytest.mark.parametrize("heading", NUMBERS)
@@ -105,7 +109,7 @@ def test_numbers_under_a_heading_of_time_are_times(heading):
         np.testing.assert_array_equal(
             found.stack[0, :, 0], np.where(np.arange(30) == 7, np.nan, VALUES)
         )
-        np.testing.assert_allclose(found.later.labels(), times[30:], atol=rounding)
+        np.testing.assert_allclose(ahead(found), times[30:], atol=rounding)
 
 
 def test_columns_that_tell_the_time_are_no_variables_and_others_are():
@@ -203,7 +207,7 @@ def test_times_move_with_their_rows():
         latest = continued(past, 3, times=times, last=2)
         np.testing.assert_array_equal(latest.stack[0], X[7:9])
         np.testing.assert_allclose(latest.gaps[0], gaps[7:])
-    with pytest.raises(ValueError, match="not in the order of `times`"):
+    with pytest.raises(ValueError, match="by any dates of their own"):
         read(table, times=np.arange(12))
 
 
@@ -226,7 +230,7 @@ def test_skipped_dates_become_rows_and_the_next_dates_follow(index, kept):
     series = read(frame, gappy=True)
     expected = np.where(np.isin(np.arange(end), kept)[:, None], X[:end], np.nan)
     np.testing.assert_array_equal(series.stack[0], expected)
-    later = continued(frame, 12 - end).later.labels()
+    later = ahead(continued(frame, 12 - end))
     wanted = pd.Index(index)[end:]
     plain = wanted.inferred_type in ("date", "string")
     assert list(later) == list(pd.to_datetime(wanted) if plain else wanted)
@@ -256,7 +260,7 @@ def test_the_next_dates_are_those_of_the_calendar(name):
     whole = pd.Series(np.arange(len(index) - 15.0), index[:-15])
     for series in whole, whole.drop(index[[5, 16]]), whole[-2:]:
         found = continued(series, 15, whole if len(series) == 2 else None)
-        assert list(found.later.labels()) == list(index[-15:])
+        assert list(ahead(found)) == list(index[-15:])
         assert found.stack.shape[1] == np.ptp(series) + 1
 
 
@@ -274,7 +278,7 @@ def test_irregular_dates_are_the_times_and_only_a_frame_may_guess_the_next():
     np.testing.assert_allclose(read(dated(UNEVEN), gappy=True).gaps, [np.arange(1, 23, 2) / 4])
     with pytest.raises(ValueError, match="Pass them as `times`"):
         continued(dated(UNEVEN), 1)
-    later = continued(dated(UNEVEN), 1, labelled=True).later.labels()
+    later = ahead(continued(dated(UNEVEN), 1, labelled=True))
     assert later[0] - UNEVEN[-1] == pd.Timedelta(hours=66)
 
 
@@ -291,7 +295,7 @@ def test_rows_lie_where_the_local_clock_puts_them(start, freq, rows):
         values = found.stack[0, :, 0]
         assert (np.isnan(values) | (values == np.arange(len(values)))).all()
         np.testing.assert_array_equal(len(values) + found.picks[0], places[rows:])
-        assert list(found.later.labels()) == list((wall if labels is wall else index)[rows:])
+        assert list(ahead(found)) == list((wall if labels is wall else index)[rows:])
 
 
 def test_runs_may_differ_in_length():

@@ -1,8 +1,6 @@
-"""The calendar that a series' dates keep to: each row's place in it, and the dates to come."""
+"""The calendar that a series' times keep to: each row's place in it, and the times to come."""
 
-import datetime
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,69 +8,60 @@ import numpy as np
 from ukpjax._door.columns import counted
 from ukpjax._door.spellings import are_years
 
+Times = Any  # A pandas index. Dates that state their offsets, and not their zone, are objects.
+
 YEAR, MONTH = 365.25, 365.25 / 12  # In days.
 _EVEN = ("local", "elapsed", "count")
 _SUCCESSIVE = 0.6  # The share of gaps that must be one step, for the others to count as skips.
 _SPARSEST = 10  # Places for each date.
-_DAY, _HOUR = np.timedelta64(1, "D"), np.timedelta64(1, "h")
+_DAY, _SECOND = np.timedelta64(1, "D"), np.timedelta64(1, "s")
 
 
-class Dates(NamedTuple):
-    """The times of a series' rows.
+def indexed(values: np.ndarray, name: Any = None) -> Times:
+    import pandas as pd
 
-    Attributes:
-        values: Dates, in UTC if they have a `zone`; or durations, or numbers.
-        wall: What the local clocks showed.
-        index: The pandas index that they came in, for its name and its `freq`.
-        headings: The columns that they came in.
-    """
+    whole = values.dtype.kind == "f" and np.isfinite(values).all() and not (values % 1).any()
+    return pd.Index(values.astype(np.int64) if whole else values, name=name)
 
-    values: np.ndarray
-    wall: np.ndarray
-    zone: Any = None
-    index: Any = None
-    headings: tuple[str, ...] = ()
 
-    @property
-    def kind(self) -> str:
-        return "dates" if self.values.dtype.kind in "Mm" else "numbers"
+def zone_of(times: Times) -> Any:
+    return getattr(times, "tz", None) or getattr(times[-1], "tzinfo", None)
 
-    def is_like(self, other: "Dates") -> bool:
-        """Whether the two can be compared."""
-        kinds = {dates.values.dtype.kind.strip("iuf") for dates in (self, other)}
-        return len(kinds) == 1 and bool(self.zone) == bool(other.zone)
 
-    def at(self, rows: Any) -> "Dates":
-        return self._replace(values=self.values[rows], wall=self.wall[rows])
+def wall(times: Times) -> np.ndarray:
+    """What the local clocks showed."""
+    if times.dtype == object:
+        return np.array([time.replace(tzinfo=None) for time in times], "M8[us]")
+    times = times.to_timestamp() if hasattr(times, "to_timestamp") else times
+    values = (times.tz_localize(None) if hasattr(times, "tz") else times).to_numpy()
+    return values if values.dtype.kind in "Mm" else values.astype(np.float64)
 
-    def then(self, later: "Dates") -> "Dates":
-        values, wall = np.append(self.values, later.values), np.append(self.wall, later.wall)
-        return self._replace(values=values, wall=wall)
 
-    def elapsed(self) -> np.ndarray:
-        """In days. Dates at one time of day are whole days apart, summer or not."""
-        local = _since(self.wall)
-        return _since(self.values) if (local % 1).any() else local
+def instants(times: Times) -> np.ndarray:
+    """In UTC, if they have a zone."""
+    import pandas as pd
 
-    def after(self, size: float, steps: int) -> "Dates":
-        """The next times, `size` apart in elapsed time."""
-        values = _even(self.values[-1], size, steps + 1)[1:]
-        later = self._replace(values=values, wall=values)
-        return (
-            later._replace(wall=later.labels().tz_localize(None).to_numpy()) if self.zone else later
-        )
+    return wall(pd.to_datetime(times, utc=True, cache=False) if zone_of(times) else times)
 
-    def labels(self) -> Any:
-        """As a pandas index of the kind that they came in."""
-        import pandas as pd
 
-        name = self.headings[0] if len(self.headings) == 1 else getattr(self.index, "name", None)
-        index = pd.Index(self.values, name="date" if len(self.headings) > 1 else name)
-        if index.dtype.kind == "f" and not (self.values % 1).any():
-            return index.astype(np.int64)
-        if isinstance(self.index, pd.PeriodIndex):
-            return index.to_period(self.index.freq)
-        return index.tz_localize("UTC").tz_convert(self.zone) if self.zone else index
+def elapsed(times: Times) -> np.ndarray:
+    """Days since the first. Dates at one time of day are whole days apart, summer or not."""
+    local = _since(wall(times))
+    return _since(instants(times)) if (local % 1).any() else local
+
+
+def kind_of(times: Times) -> str:
+    return "numbers" if times.dtype.kind in "iuf" else "dates"
+
+
+def are_alike(*times: Times) -> bool:
+    """Whether they can be compared."""
+    return len({(wall(own[:1]).dtype.kind, bool(zone_of(own))) for own in times}) == 1
+
+
+def usual_gap(gaps: np.ndarray) -> float:
+    """The median of those that occur."""
+    return float(np.quantile(gaps, 0.5, method="lower")) if gaps.size else 1.0
 
 
 class Calendar(NamedTuple):
@@ -82,80 +71,77 @@ class Calendar(NamedTuple):
         size: The mean step, in days or in the numbers' own units.
         rule: Even steps of the "local" clock, of "elapsed" time or of a "count"; a pandas offset;
             the days of a month, as "month:1,15"; or seconds into each "day:" or "week:".
-        places: Those of the dates, from 0. An hour that the clocks repeat has one place.
-        points: From a count to that many dates, starting with the first.
+        places: Those of the times, from 0. An hour that the clocks repeat has one place.
     """
 
     size: float
-    rule: str
-    places: np.ndarray
-    points: Callable[[int], np.ndarray]
+    rule: Any = "local"
+    places: np.ndarray = np.zeros(1, int)
 
     @property
     def clock(self) -> str:
         """Its name in a `Schema`."""
-        return f"{self.size!r} {self.rule}"
+        return f"{self.size!r} {getattr(self.rule, 'freqstr', self.rule)}"
 
     @property
     def skipped(self) -> int:
         return int(np.abs(np.diff(self.places) - 1).sum())
 
-    def following(self, dates: Dates, steps: int) -> tuple[Dates, np.ndarray]:
-        """The next dates, and how many places after the last of `dates` each one is."""
-        import pandas as pd
+    def following(self, times: Times, steps: int) -> tuple[Times, np.ndarray]:
+        """The next times, and their places."""
+        size, rule, ahead, zone = self.size, self.rule, np.arange(1, steps + 1), zone_of(times)
+        # Steps that divide an hour go on through the hour that the clocks skip or repeat.
+        through = rule == "local" and zone and not round(1 / 24 / size, 6) % 1
+        values = instants(times) if through or rule == "elapsed" else wall(times)
+        first, place = (values[-1], 0) if rule in _EVEN else (values[0], self.places[-1])
+        later = indexed(_grid(first, size, rule, place + steps + 1)[-steps:], times.name)
+        if zone:
+            counted_in = "UTC" if through or rule == "elapsed" else zone
+            later = later.tz_localize(counted_in, ahead > 0, "shift_forward").tz_convert(zone)
+        if through:
+            ahead = np.rint(counted(wall(later) - wall(times)[-1]) / size).astype(int).clip(1)
+        later = later.to_period(times.freq) if hasattr(times, "to_timestamp") else later
+        return later, self.places[-1] + ahead
 
-        ahead = np.arange(1, steps + 1)
-        by_clock = self.rule == "local" and dates.zone
-        if self.rule in _EVEN and not (by_clock and _HOUR % _step(self.size)):
-            later = dates.after(self.size, steps)
-            if by_clock:
-                ahead = np.rint(counted(later.wall - dates.wall[-1]) / self.size).astype(int)
-            return later, ahead.clip(1)
-        values = wall = self.points(self.places[-1] + steps + 1)[-steps:]
-        if dates.zone:
-            zoned = pd.Index(wall).tz_localize(dates.zone, np.ones(steps, bool), "shift_forward")
-            values = zoned.tz_convert(None).to_numpy()
-        return dates._replace(values=values, wall=wall), ahead
+    def cycles(self, times: Times) -> tuple[float, ...]:
+        """How many steps make a day, a week, a month and a year."""
+        if kind_of(times) != "dates":
+            return (round(1 / self.size, 3),) * are_years(wall(times))
+        counts = np.array([1, 7, MONTH, YEAR]) / self.size
+        if self.rule not in _EVEN:
+            grid = _grid(wall(times)[0], self.size, self.rule, int(4 * counts[1]) + 2)
+            ends = np.searchsorted(grid, grid[: len(grid) // 2] + _DAY * np.array([[1], [7]]))
+            counts[:2] = np.median(ends - np.arange(ends.shape[1]), axis=1)
+        return tuple(counts.round(1 if self.size > 14 and self.rule not in _EVEN else 3).tolist())
 
 
-def calendar_of(dates: Dates, fitted: str | None = None, *, local: bool = True) -> Calendar | None:
-    """The calendar in which sorted `dates` skip the fewest places; None if they keep to none.
+def calendar_of(times: Times, fitted: str | None = None, *, local: bool = True) -> Calendar | None:
+    """The calendar in which sorted `times` skip the fewest places; None if they keep to none.
 
     Given the `fitted` clock of a training series, its step must be that one's. With `local`, hours
     are those of the local clock even where it changes.
     """
     size, _, rule = (fitted or "0").partition(" ")
-    known = (float(size), rule) if fitted and (rule == "count") == (dates.kind != "dates") else None
-    count, found = len(dates.values), list[tuple[int, Calendar]]()
-    for candidate in _candidates(dates, known, local and rule != "elapsed"):
-        if (calendar := _placed(dates, *candidate)) is None:
+    known = [(float(size), rule)] * (
+        (rule == "count") == (kind_of(times) != "dates") and size != "0"
+    )
+    shown, passed, found = wall(times), instants(times), list[tuple[int, Calendar]]()
+    for step, own in _candidates(times, known, local and rule != "elapsed"):
+        if (calendar := _placed(passed if own == "elapsed" else shown, step, own)) is None:
             continue
         successive = np.count_nonzero(np.diff(calendar.places) == 1)
-        if known is None and successive < _SUCCESSIVE * (count - 1):
+        if successive < (len(times) > 3 if known else _SUCCESSIVE * (len(times) - 1)):
             continue
-        if known and (abs(calendar.size / known[0] - 1) > 0.05 or (count > 3 and not successive)):
+        if known and abs(calendar.size / float(size) - 1) > 0.05:
             continue
-        if calendar.rule == "elapsed" and any(other.rule == "local" for _, other in found):
+        if own == "elapsed" and any(other.rule == "local" for _, other in found):
             continue
         # Slots can be made to fit any dates, so they must explain most of what is skipped.
-        slots = "," in calendar.rule and calendar.rule != rule
+        slots = "," in str(own) and own != rule
         found.append((2 * calendar.skipped + 2 if slots else calendar.skipped, calendar))
         if not found[-1][0]:
             break
     return min(found, key=lambda pair: pair[0], default=(0, None))[1]
-
-
-def cycles(dates: Dates, size: float, calendar: Calendar | None) -> tuple[float, ...]:
-    """How many steps of this `size` make a day, a week, a month and a year."""
-    if dates.kind != "dates":
-        return (round(1 / size, 3),) * are_years(dates.values)
-    counts = np.array([1, 7, MONTH, YEAR]) / size
-    if calendar and calendar.rule not in _EVEN:
-        grid = calendar.points(int(4 * counts[1]) + 2)
-        ends = np.searchsorted(grid, grid[: len(grid) // 2] + _DAY * np.array([[1], [7]]))
-        counts[:2] = np.median(ends - np.arange(ends.shape[1]), axis=1)
-        counts = np.where(size > 14, counts.round(1), counts)
-    return tuple(counts.round(3).tolist())
 
 
 def marked_days(days: np.ndarray) -> dict[str, np.ndarray]:
@@ -168,130 +154,106 @@ def marked_days(days: np.ndarray) -> dict[str, np.ndarray]:
     return {name: days == day for name, day in marks.items()}
 
 
-def _candidates(dates: Dates, known: Any, local: bool) -> Iterator[tuple[float, Any]]:
+def _candidates(times: Times, known: list[Any], local: bool) -> Iterator[tuple[float, Any]]:
     """Steps and rules, the plainest first. A pandas offset's step may be left as 0."""
     import pandas as pd
 
-    gaps = np.diff(_since(dates.values))
-    gaps = gaps[gaps > 0]
-    gap = float(np.quantile(gaps, 0.5, method="lower")) if len(gaps) else 0.0
-    if dates.values.dtype.kind != "M":
-        rule = "count" if dates.kind == "numbers" else "elapsed"
-        yield from [(size, rule) for size in (known and known[0], gap) if size]
-        return
-    declared = getattr(dates.index, "freq", None) if hasattr(dates.index, "tz") else None
+    shown, declared = wall(times), getattr(times, "freq", None)
+    gap = usual_gap(np.diff(_since(instants(times)))) if len(times) > 1 else 0
     if isinstance(declared, pd.offsets.Tick):
         gap = gap or abs(declared.nanos) / 864e11
-    elif declared is not None:
+    elif declared and hasattr(times, "tz"):
         yield 0, abs(declared.n) * declared.base
-    if known:
-        yield known
-    wall = pd.DatetimeIndex(dates.wall).sort_values()
-    days = sorted({*wall.day[~wall.is_month_end]})
-    days += [31] * bool(wall.day.max() > max(days, default=0))
+    yield from known
+    if shown.dtype.kind != "M":
+        yield from [(gap, "count" if kind_of(times) == "numbers" else "elapsed")] * (gap > 0)
+        return
+    dates = pd.DatetimeIndex(shown).sort_values()
+    days = sorted({*dates.day[~dates.is_month_end]})
+    days += [31] * bool(dates.day.max() > max(days, default=0))
     if months := round(gap / MONTH):
-        yield months * MONTH, f"month:{np.bincount(wall.day).argmax() if days[1:] else days[0]}"
+        yield months * MONTH, f"month:{np.bincount(dates.day).argmax() if days[1:] else days[0]}"
         yield months * MONTH, "month:31"
     if not gap:
         return
     yield from [(gap, rule) for rule in ("local", "elapsed")[:: 1 if local or gap > 0.9 else -1]]
     if months:
-        day = wall[0].day_name()[:3].upper()
-        offsets = "BME", "BMS", f"LWOM-{day}", f"WOM-{min((wall[0].day + 6) // 7, 4)}{day}"
+        day = dates[0].day_name()[:3].upper()
+        offsets = "BME", "BMS", f"LWOM-{day}", f"WOM-{min((dates[0].day + 6) // 7, 4)}{day}"
         yield from [(months * MONTH, f"{months}{offset}") for offset in offsets]
     elif round(gap) == 1:
         yield 1.4, "B"
-    if gap > 6 and 2 <= len(days) <= len(wall) / 2:
+    if gap > 6 and 2 <= len(days) <= len(dates) / 2:
         yield MONTH / len(days), f"month:{','.join(map(str, days))}"
     for name, length in ("day", 1), ("week", 7):
-        slots = np.unique((dates.wall - _start(dates.wall, name)) // np.timedelta64(1, "s"))
-        if 2 <= len(slots) <= len(wall) / 2:
+        slots = np.unique((shown - _start(shown, name)) // _SECOND)
+        if 2 <= len(slots) <= len(dates) / 2:
             yield length / len(slots), f"{name}:{','.join(map(str, slots))}"
-    if len(wall) > 2 and (inferred := pd.infer_freq(wall)):
+    if len(dates) > 2 and (inferred := pd.infer_freq(dates)):
         yield 0, inferred
 
 
-def _placed(dates: Dates, size: float, rule: Any) -> Calendar | None:
-    """That calendar, if it holds the dates."""
-    most = _SPARSEST * max(len(dates.values), 32)
+def _placed(values: np.ndarray, size: float, rule: Any) -> Calendar | None:
+    """That calendar, if it holds the times."""
+    most, since = _SPARSEST * max(len(values), 32), _since(values)
     if rule in _EVEN:
-        own = dates.wall if rule == "local" else dates.values
-        since = _since(own)
         steps = np.diff(since) / size
-        # Decimal years are rounded, and their months differ in length.
-        slack = np.clip(0.011 / size, 0.01, 0.25) if are_years(own) else 0.01
         places = np.append(0, np.cumsum(np.rint(steps))).astype(int)
-        if np.abs(steps - np.rint(steps)).max(initial=0) > slack or not 0 <= places[-1] < most:
+        # Decimal years are rounded, and their months differ in length.
+        slack = np.clip(0.011 / size, 0.01, 0.25) if are_years(values) else 0.01
+        held = np.abs(steps - np.rint(steps)).max(initial=0) <= slack
+        size = _tidy(since[-1] / places[-1], values) if places[-1] > 0 else size
+    else:
+        try:
+            size = size or float(_since(_grid(values[0], 0, rule, 121))[-1] / 120)
+            count = int(1.3 * since[-1] / size) + str(rule).count(",") + 32
+            grid = _grid(values[0], size, rule, count)
+        except ValueError:  # The name of an offset of the user's own, which pandas cannot read.
             return None
-        valid = (np.diff(places) > 0).all() or (size < 1 / 23 and np.ptp(dates.wall - dates.values))
-        size = _tidy(since[-1] / places[-1], own) if places[-1] else size
-        return Calendar(size, rule, places, partial(_even, own[0], size)) if valid else None
-    points = partial(_points, dates.wall, size, rule)
-    try:
-        size = size or float(_since(points(121))[-1] / 120)
-        reach = _since(dates.wall)[-1] / size
-        grid = points(int(1.1 * reach) + rule.count(",") + 32 if isinstance(rule, str) else most)
-    except ValueError:  # The name of an offset of the user's own, which pandas cannot read back.
-        return None
-    places = np.searchsorted(grid[:-1] + np.diff(grid) / 2, dates.wall)
-    off = np.abs(counted(grid[places] - dates.wall))  # A holiday may move a weekly or monthly row.
-    held = np.mean(off > 0) <= 0.2 and off.max() <= 0.15 * size * (size > 6)
-    if not held or places[0] or places[-1] >= most or (np.diff(places) < 1).any():
-        return None
-    return Calendar(size, getattr(rule, "freqstr", rule), places, points)
+        places = np.searchsorted(grid[:-1] + np.diff(grid) / 2, values)
+        off = np.abs(counted(grid[places] - values))  # A holiday may move a weekly or monthly row.
+        held = not places[0] and np.mean(off > 0) <= 0.2 and off.max() <= 0.15 * size * (size > 6)
+    apart = ((np.diff(places) > 0) | (np.diff(since) <= 0)).all()  # Or the clocks went back.
+    return Calendar(size, rule, places) if held and apart and 0 <= places[-1] < most else None
 
 
-def _points(wall: np.ndarray, size: float, rule: Any, count: int) -> np.ndarray:
+def _grid(first: Any, size: float, rule: Any, count: int) -> np.ndarray:
+    """That many times of a calendar, from the one nearest to `first`."""
     import pandas as pd
 
+    if rule in _EVEN and first.dtype.kind == "f":
+        return np.array([float(f"{value:.15g}") for value in first + size * np.arange(count)])
+    if rule in _EVEN:
+        unit, per_day = ("ns", 864e11) if size < 1e-8 else ("us", 864e8)
+        return first + np.timedelta64(round(size * per_day), unit) * np.arange(count)
     name, _, slots = str(rule).partition(":")
     if name not in ("day", "week", "month"):
-        return pd.date_range(wall[0], periods=count, freq=rule, unit="us").to_numpy()
+        return pd.date_range(first, periods=count, freq=rule, unit="us").to_numpy()
     numbers = np.array(slots.split(","), int)
     turns = np.arange(count // len(numbers) * 2 + 2)[:, None]
     if name == "month":
-        months = wall[0].astype("M8[M]") + turns * round(size * len(numbers) / MONTH)
+        months = first.astype("M8[M]") + turns * round(size * len(numbers) / MONTH)
         days = np.minimum(months + _DAY * (numbers - 1), months + 1 - _DAY)
-        grid = days + (wall[0] - _start(wall[0], "day"))
+        grid = np.unique(days + (first - _start(first, "day")))
     else:
-        starts = _start(wall[0], name) + turns * (7 if name == "week" else 1)
-        grid = starts + numbers * np.timedelta64(1, "s")
-    grid = np.unique(grid)
-    return grid[np.abs(grid - wall[0]).argmin() :][:count]
+        grid = np.unique(
+            _start(first, name) + turns * (7 if name == "week" else 1) + numbers * _SECOND
+        )
+    return grid[np.abs(grid - first).argmin() :][:count]
 
 
-def _start(wall: Any, cycle: str) -> Any:
-    days = wall.astype("M8[D]")
+def _start(dates: Any, cycle: str) -> Any:
+    days = dates.astype("M8[D]")
     return days if cycle == "day" else np.busday_offset(days, 0, "backward", "Mon")
 
 
 def _since(values: np.ndarray) -> np.ndarray:
-    return counted(values - values[:1]) if values.dtype.kind in "Mm" else 1.0 * (values - values[0])
+    return counted(values - values[:1]) if values.dtype.kind in "Mm" else values - values[0]
 
 
 def _tidy(size: float, values: np.ndarray) -> float:
     """A mean step without the jitter or the rounding of the times that it was taken from."""
-    if values.dtype.kind in "Mm":
-        seconds = 86400 * size
-        return float(
-            round(seconds) / 86400 if abs(seconds - round(seconds)) < 1e-4 * seconds else size
-        )
-    in_year = round(1 / size)
-    return 1 / in_year if are_years(values) and abs(in_year * size - 1) < 1e-3 else float(size)
-
-
-def _step(size: float) -> np.timedelta64:
-    fine = size < 1e-8
-    return np.timedelta64(round(size * (864e11 if fine else 864e8)), "ns" if fine else "us")
-
-
-def _even(first: Any, size: float, count: int) -> np.ndarray:
-    if first.dtype.kind in "Mm":
-        return first + _step(size) * np.arange(count)
-    return np.array([float(f"{value:.15g}") for value in first + size * np.arange(count)])
-
-
-def fixed_zone(dates: Dates) -> datetime.timezone:
-    """The offset of the latest date, for dates that state their offsets and not their zone."""
-    latest = dates.values.argmax()
-    return datetime.timezone((dates.wall[latest] - dates.values[latest]).astype("m8[s]").item())
+    if are_years(values):
+        return 1 / round(1 / size) if abs(round(1 / size) * size - 1) < 1e-3 else float(size)
+    whole = round(86400 * size) / 86400
+    return whole if values.dtype.kind in "Mm" and abs(whole / size - 1) < 1e-4 else float(size)

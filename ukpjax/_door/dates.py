@@ -1,13 +1,14 @@
 """Which labels or columns of a table are its times, for the library and the command alike."""
 
+import datetime
 import re
 from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
-from ukpjax._door.calendars import Dates, calendar_of, fixed_zone
-from ukpjax._door.columns import TIMES, Column, from_array, from_series
+from ukpjax._door.calendars import Times, calendar_of, indexed, instants, wall, zone_of
+from ukpjax._door.columns import Column, from_series
 from ukpjax._door.spellings import MONTH, are_years, from_numbers, from_text, year_first
 from ukpjax._door.tables import Table
 
@@ -23,8 +24,10 @@ HEADING = re.compile(
 _TIME_OF_DAY = re.compile(r"(?i)(\d+):(\d\d)(?::(\d\d[\d.]*))? ?([ap]m)?")
 _IN_LABEL = re.compile(r"(?<!\d)[12]\d{3}(?!\d)")
 
+Found = tuple[Times | None, list[str]]  # Times, and the columns that they came from.
 
-def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Table, Dates | None]:
+
+def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Table, Times | None]:
     """The variables of a series, and its times: from its index, or else from columns that are not
     among the `variables`."""
     names = table.names if table.names and table.width > 1 else ()
@@ -33,65 +36,64 @@ def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Ta
         for i, title in enumerate(names)
         if title not in variables and (is_heading(title) or table.matrix is None) and table.kind(i)
     }
-    dates, used = dates_among(columns, name, index=index_dates(table.index, name))
+    times, used = times_among(columns, name, index=index_times(table.index, name))
     if used and (kept := [i for i, title in enumerate(names) if title not in used]):
-        table = table.selected(kept)
-    return table._replace(index=dates.wall) if dates and dates.headings else table, dates
+        table = table.selected(kept)._replace(index=times)
+    return table, times
 
 
-def dates_among(
-    columns: dict[str, Column], name: str, order: str | None = None, index: Dates | None = None
-) -> tuple[Dates | None, list[str]]:
+def times_among(
+    columns: dict[str, Column], name: str, order: str | None = None, index: Times = None
+) -> Found:
     """The times, and every column that tells them. `order` is "dmy" or "mdy", if it is known."""
-    if (dates := index or _among(columns, name, order)) is None:
+    times, used = _among(columns, name, order) if index is None else (index, [])
+    if times is None:
         return None, []
-    return dates, [t for t, c in columns.items() if t in dates.headings or _repeats(t, c, dates)]
+    return times, [t for t, column in columns.items() if t in used or _repeats(t, column, times)]
 
 
-def index_dates(index: Any, name: str) -> Dates | None:
+def index_times(index: Any, name: str) -> Times | None:
     """Whole numbers are times only as years or dates, or by their heading: most just count rows."""
     if index is None or not len(index):
         return None
+    if hasattr(index, "freq"):
+        return index
     try:
         levels = [index.get_level_values(i) for i in range(index.nlevels)]
         columns = {str(level.name or ""): from_series(level.to_series()) for level in levels}
     except (TypeError, ValueError):  # Labels may be anything.
         return None
     if index.nlevels > 1:
-        return _among(columns, name, None)
+        return _among(columns, name, None)[0]
     ((heading, column),) = columns.items()
-    dates = as_dates(column, heading, name)
-    if dates and dates.kind == "numbers" and not HEADING.fullmatch(heading):
-        dates = dates if are_years(dates.values) or (dates.values % 1).any() else None
-    return dates and dates._replace(index=index, zone=getattr(index, "tz", None) or dates.zone)
+    if (times := as_times(column, heading, name)) is None or HEADING.fullmatch(heading):
+        return times
+    return None if times.dtype.kind == "i" and not are_years(wall(times)) else times
 
 
-def as_dates(column: Column, heading: str, name: str, order: str | None = None) -> Dates | None:
+def as_times(column: Column, heading: str, name: str, order: str | None = None) -> Times | None:
     """One column as times; None if it is text that spells none."""
-    if column.kind in TIMES:
-        wall = column.values if column.wall is None else column.wall
-        dates = Dates(column.values, wall, column.zone)
-        offsets = column.zone and column.zone.startswith("UTC") and not column.missing.any()
-        return (
-            dates._replace(zone=fixed_zone(dates))
-            if offsets and np.ptp(wall - dates.values)
-            else dates
-        )
+    values, title = column.values, heading or None
+    if column.wall is not None and column.zone:
+        if not re.fullmatch(r"[\w/-]+", column.zone) and not column.missing.any():
+            return _with_offsets(values, column.wall).rename(title)
+        return indexed(values, title).tz_localize("UTC").tz_convert(column.zone)
     if column.kind == "number":
-        values = from_numbers(column.values.astype(np.float64), heading)
-        return Dates(values, values)
-    cells = ["" if cell is None else str(cell).strip() for cell in column.values]
+        values = from_numbers(values.astype(np.float64), heading)
+    if column.kind != "text":
+        return indexed(values, title)
+    cells = ["" if cell is None else str(cell).strip() for cell in values]
     sample = [*filter(None, cells)][:50]
     if 2 * sum(bool(year_first(cell, "dmy")) for cell in sample) > len(sample):
-        return _spelled(cells, name, order)
-    if all(map(_TIME_OF_DAY.fullmatch, cells)) and _is_ordered(hours := _time_of_day(cells)):
-        return Dates(hours, hours)
+        return _spelled(cells, name, order).rename(title)
+    if (hours := _time_of_day(column)) is not None:
+        return indexed(hours, title) if _is_ordered(hours) else None
     if all(re.fullmatch(r"\d+(\.\d+)?", cell) for cell in cells):
-        return as_dates(Column(np.array(cells, float)), heading, name)
+        return as_times(Column(np.array(cells, float)), heading, name)
     if all(found := [_IN_LABEL.search(cell) for cell in cells]) and len({*cells}) == len(cells):
         years = np.array([float(year[0]) for year in found if year])  # As in FY2022 or 2022/23.
         if len({*years}) == len(years):
-            return Dates(years, years) if are_years(years) else None
+            return indexed(years, title) if are_years(years) else None
         if years[0] > years[-1]:
             raise ValueError(
                 f"`{name}` seems to run back in time from {cells[0]!r}, which cannot be read as a "
@@ -100,18 +102,17 @@ def as_dates(column: Column, heading: str, name: str, order: str | None = None) 
     return None
 
 
-def in_order(dates: Dates, name: str) -> np.ndarray:
+def in_order(times: Times, name: str) -> np.ndarray:
     """The rows, oldest first. Of an hour that local clocks showed twice, one pass is kept."""
-    if len(missing := np.flatnonzero(dates.values != dates.values)):
+    if len(missing := np.flatnonzero(times.isna())):
         raise ValueError(f"`{name}` has no date in row {missing[0]}. Drop that row, or date it.")
-    order = np.argsort(dates.values, kind="stable")
-    values = dates.values[order]
-    repeats = np.flatnonzero(values[1:] == values[:-1])
-    if len(repeats) and (dates.zone or not _went_back(values, values[repeats])):
+    order = np.argsort(values := instants(times), kind="stable")
+    repeats = np.flatnonzero(np.diff(values := values[order]) == 0)
+    if len(repeats) and (zone_of(times) or not _went_back(values, values[repeats])):
         row, other = order[repeats[0] : repeats[0] + 2]
         raise ValueError(
-            f"`{name}` has the date {dates.labels()[row]} twice, in rows {row} and {other}. Merge "
-            "rows of one date, or pass separate runs as a list."
+            f"`{name}` has the date {times[row]} twice, in rows {row} and {other}. Merge rows of "
+            "one date, or pass separate runs as a list."
         )
     return np.delete(order, repeats)
 
@@ -125,125 +126,110 @@ def _went_back(values: np.ndarray, twice: np.ndarray) -> bool:
     return bool(at_night and len(np.unique(twice)) == len(twice) < len(values) / 4)
 
 
-def _spelled(cells: list[str], name: str, order: str | None) -> Dates:
+def _spelled(cells: list[str], name: str, order: str | None) -> Times:
     """With the day or the month first: whichever gives dates, and then dates on a calendar."""
-    differ = any(year_first(cell, "dmy") != year_first(cell, "mdy") for cell in cells)
-    dotted = any(re.match(r"\d\d?\.\d\d?\.", cell) for cell in cells[:5])
-    orders = [order or "dmy"] if order or dotted or not differ else ["dmy", "mdy"]
-    walls = {order: from_text(cells, order, local=True) for order in orders}
-
-    def doubt(order: str) -> tuple[Any, ...]:
-        wall = np.sort(walls[order])
-        if unread := np.isnat(wall).sum():
-            return unread, order
-        calendar = calendar_of(Dates(wall, wall))
-        firsts = (wall == wall.astype("M8[M]")).all() and np.ptp(wall.astype("M8[Y]")) > 0
-        return 0, calendar is None, not _is_ordered(walls[order]), not firsts
-
-    order, *other = sorted(orders, key=doubt) if len(orders) > 1 else orders
-    if other and doubt(order) == doubt(*other):
-        raise ValueError(
-            f"The dates of `{name}` may put the day or the month first. Write them as 2024-03-31; "
-            "or pass --date-order to the command, or them through `pandas.to_datetime`."
-        )
-    wall = walls[order]
-    if len(unread := np.flatnonzero(np.isnat(wall) & (np.array(cells) != ""))):
+    if any(re.match(r"\d\d?\.\d\d?\.", cell) for cell in cells[:5]):
+        order = order or "dmy"
+    elif not order and any(year_first(cell, "dmy") != year_first(cell, "mdy") for cell in cells):
+        doubts = {own: _doubts(from_text(cells, own, local=True)) for own in ("dmy", "mdy")}
+        if doubts["dmy"] == doubts["mdy"] and not doubts["dmy"][0]:
+            raise ValueError(
+                f"The dates of `{name}` may put the day or the month first. Write them as "
+                "2024-03-31; or pass --date-order to the command, or them to `pandas.to_datetime`."
+            )
+        order = min(doubts, key=doubts.__getitem__)
+    shown = from_text(cells, order := order or "dmy", local=True)
+    if len(unread := np.flatnonzero(np.isnat(shown) & (np.array(cells) != ""))):
         raise ValueError(f"`{name}` has {cells[unread[0]]!r} in row {unread[0]}, which is no date.")
-    if not any(map(_IN_LABEL.search, cells)) and not _is_ordered(wall[~np.isnat(wall)], "D"):
+    days = shown[~np.isnat(shown)].astype("M8[D]")
+    if not any(map(_IN_LABEL.search, cells)) and not _is_ordered(days):
         raise ValueError(
             f"The dates of `{name}`, such as {cells[0]!r}, are out of order and do not give the "
             "century. Write their years in full."
         )
-    if np.isnat(wall).any() or not re.search(r":\d\d[\d.]* ?(Z|UTC|[-+]\d[\d:]*)$", cells[0]):
-        return Dates(wall, wall)
-    dates = Dates(from_text(cells, order), wall)
-    return dates._replace(zone=fixed_zone(dates))
+    if all(cells) and re.search(r":\d\d[\d.]* ?(Z|UTC|[-+]\d[\d:]*)$", cells[0]):
+        return _with_offsets(from_text(cells, order), shown)
+    return indexed(shown)
 
 
-def _among(columns: dict[str, Column], name: str, order: str | None) -> Dates | None:
+def _doubts(dates: np.ndarray) -> tuple[Any, ...]:
+    """What speaks against one reading of some dates, the weightiest first."""
+    if unread := np.isnat(dates).sum():
+        return (unread,)
+    firsts = (dates == dates.astype("M8[M]")).all() and np.ptp(dates.astype("M8[Y]")) > 0
+    return 0, calendar_of(indexed(np.unique(dates))) is None, not _is_ordered(dates), not firsts
+
+
+def _with_offsets(utc: np.ndarray, shown: np.ndarray) -> Times:
+    import pandas as pd
+
+    zones = map(datetime.timezone, (shown - utc).astype("m8[s]").tolist())
+    return pd.Index([*map(pd.Timestamp.tz_localize, pd.Index(shown), zones)])
+
+
+def _among(columns: dict[str, Column], name: str, order: str | None) -> Found:
     """The only column of dates; else a year and its parts; else numbers under such a heading."""
-    parts = {
-        _part(title): title for title, column in columns.items() if _numbers(column) is not None
-    }
-    found = {
-        title: dates._replace(headings=(title,))
+    found = [
+        times
         for title, column in columns.items()
-        if not _is_time_of_day(column)
-        and (column.kind in ("date", "text") or HEADING.fullmatch(title))
-        and (dates := as_dates(column, title, name, order))
-    }
-    dated = [dates for dates in found.values() if dates.values.dtype.kind == "M"]
-    hours = [title for title, column in columns.items() if _is_time_of_day(column)]
-    if len(dated) > 1:
-        distinct = [dates for dates in dated if len(np.unique(dates.values)) == len(dates.values)]
-        if len(dated := distinct or dated) > 1:
-            raise ValueError(
-                f"Any of {[dates.headings[0] for dates in dated]} could order the rows of "
-                f"`{name}`. Drop the others. Name one with --time, if you use the command."
-            )
-    if not dated and "year" in parts and {*parts} & {"quarter", "month", "week", "day"}:
-        titles = tuple(parts[part] for part in _PARTS[:5] if part in parts)
-        dated = _assembled({_part(title): _numbers(columns[title]) for title in titles}, titles)
-    if not dated:
-        found |= {
-            t: d._replace(headings=(t,)) for t in hours if (d := as_dates(columns[t], t, name))
-        }
-        usable = [dates for dates in found.values() if _orders_rows(dates)]
-        return max(usable, key=lambda dates: len(np.unique(dates.values)), default=None)
-    values, _, _, _, titles = dates = dated[0]
-    if dates.zone or (values != values.astype("M8[D]")).any() or len({*values}) == len(values):
-        return dates
-    for title in hours[:1]:  # Days repeat, and other columns give the time of day.
-        values, titles = values + _time_of_day(columns[title].values), (*titles, title)
-    for part in [] if hours else [part for part in _PARTS[5:] if part in parts]:
-        values = values + _numbers(columns[parts[part]]).astype(f"m8[{part[0]}]")
-        titles = (*titles, parts[part])
-    return Dates(values, values, headings=titles)
+        if (column.kind in ("date", "text") or HEADING.fullmatch(title))
+        and (times := as_times(column, title, name, order)) is not None
+    ]
+    dated = [times for times in found if times.dtype.kind in "MO"]
+    if len(dated := [times for times in dated if times.is_unique] or dated) > 1:
+        raise ValueError(
+            f"Any of {[times.name for times in dated]} could order the rows of `{name}`. Drop the "
+            "others. Name one with --time, if you use the command."
+        )
+    parts = {_part(t): (t, v) for t, c in columns.items() if (v := _numbers(c)) is not None}
+    times, used = (dated[0], [dated[0].name or ""]) if dated else _assembled(parts)
+    if times is None:
+        times = max(filter(_orders_rows, found), key=lambda own: own.nunique(), default=None)
+        return times, [] if times is None else [times.name or ""]
+    if times.is_unique or zone_of(times) or (times != times.normalize()).any():
+        return times, used
+    # Days repeat, and other columns give the time of day.
+    hours = [(t, v) for t, column in columns.items() if (v := _time_of_day(column)) is not None]
+    units = [(*parts[part], f"m8[{part[0]}]") for part in _PARTS[5:] if part in parts]
+    for title, values in hours[:1] or [(t, v.astype(unit)) for t, v, unit in units]:
+        times, used = times + values, [*used, title]
+    return times, used
 
 
-def _orders_rows(dates: Dates) -> bool:
+def _orders_rows(times: Times) -> bool:
     """Whether numbers could be times: they are in order, or sort into a calendar."""
-    values = np.sort(dates.values[dates.values == dates.values])
-    if len(values) < 2 or values[0] == values[-1]:
+    if (times := times.dropna()).nunique() < 2:
         return False
-    distinct = (values[1:] != values[:-1]).all()
-    ordered = _is_ordered(dates.values[dates.values == dates.values])
-    return bool(ordered or (distinct and calendar_of(Dates(values, values))))
+    return _is_ordered(wall(times)) or bool(times.is_unique and calendar_of(times.sort_values()))
 
 
-def _assembled(parts: dict[Any, Any], titles: tuple[str, ...]) -> list[Dates]:
+def _assembled(parts: dict[Any, tuple[str, Any]]) -> Found:
+    """From a year, and its quarter, month, week or day."""
     import pandas as pd
 
-    year = parts["year"]
-    if not are_years(year[np.isfinite(year)]):
-        return []
-    if "week" in parts and not {"month", "day"} <= {*parts}:
-        values = from_text(
-            [f"{y:.0f}W{w:.0f}" for y, w in zip(year, parts["week"], strict=True)], ""
-        )
+    of = {part: parts[part][1] for part in _PARTS[:5] if part in parts}
+    if len(of) < 2 or "year" not in of or not are_years(of["year"][np.isfinite(of["year"])]):
+        return None, []
+    if "week" in of and not {"month", "day"} <= {*of}:
+        weeks = [f"{y:.0f}W{w:.0f}" for y, w in zip(of["year"], of["week"], strict=True)]
+        dates = from_text(weeks, "dmy")
     else:
-        month = parts.get("month", 3 * parts.get("quarter", 1) - 2)
-        firsts = pd.to_datetime(
-            pd.DataFrame({"year": year, "month": month, "day": 1}), errors="coerce"
-        )
-        values = (firsts + pd.to_timedelta(parts.get("day", 1) - 1, "D")).to_numpy()
-    return [Dates(values, values, headings=titles)]
+        month = of.get("month", 3 * of.get("quarter", 1) - 2)
+        firsts = pd.to_datetime({"year": of["year"], "month": month, "day": 1}, errors="coerce")
+        dates = (firsts + pd.to_timedelta(of.get("day", 1) - 1, "D")).to_numpy()
+    return indexed(dates, "date"), [parts[part][0] for part in of]
 
 
-def _repeats(title: str, column: Column, dates: Dates) -> bool:
+def _repeats(title: str, column: Column, times: Times) -> bool:
     """Whether a column only tells the time again, as a year does beside a date."""
-    import pandas as pd
-
     values, part = _numbers(column), _part(title)
-    if values is None or not is_heading(title):
+    if values is None or not is_heading(title) or times.hasnans:
         return False
-    if part and dates.wall.dtype.kind == "M":
-        wall = pd.DatetimeIndex(dates.wall)
-        if np.array_equal(
-            values, wall.isocalendar().week if part == "week" else getattr(wall, part)
-        ):
+    if part and hasattr(dates := indexed(wall(times)), "tz"):
+        own = dates.isocalendar().week if part == "week" else getattr(dates, part)
+        if np.array_equal(values, own):
             return True
-    return bool(HEADING.fullmatch(title)) and _is_ordered(values[np.argsort(dates.values)])
+    return bool(HEADING.fullmatch(title)) and _is_ordered(values[np.argsort(instants(times))])
 
 
 def is_heading(title: str) -> bool:
@@ -265,17 +251,16 @@ def _numbers(column: Column) -> Any:
     return np.array(found, float) if all(found) else None
 
 
-def _is_time_of_day(column: Column) -> bool:
-    return column.kind == "text" and all(_TIME_OF_DAY.fullmatch(str(c)) for c in column.values)
-
-
-def _time_of_day(cells: Any) -> np.ndarray:
-    parts = [part.groups("") for cell in cells if (part := _TIME_OF_DAY.fullmatch(str(cell)))]
-    hours = [int(h) % 12 + 12 * (half in ("pm", "PM")) if half else int(h) for h, *_, half in parts]
+def _time_of_day(column: Column) -> np.ndarray | None:
+    """The durations that a column of text spells as 14:30 or 2:30 pm, if it does."""
+    found = [_TIME_OF_DAY.fullmatch(str(c).strip()) for c in column.values if column.kind == "text"]
+    if not found or not all(found):
+        return None
+    parts = [part.groups("") for part in found if part]
+    hours = [int(h) % 12 + 12 * (half.lower() == "pm") if half else int(h) for h, *_, half in parts]
     seconds = 3600 * np.array(hours) + [60 * int(m) + float(s or 0) for _, m, s, _ in parts]
-    return from_array(np.rint(1e6 * seconds).astype("m8[us]")).values
+    return np.rint(1e6 * seconds).astype("m8[us]")
 
 
-def _is_ordered(values: np.ndarray, unit: str | None = None) -> bool:
-    values = values.astype(f"M8[{unit}]") if unit else values
+def _is_ordered(values: np.ndarray) -> bool:
     return bool((values[1:] >= values[:-1]).all() or (values[1:] <= values[:-1]).all())

@@ -1,100 +1,82 @@
 """Known inputs, such as controls or weather, row by row beside a series."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ukpjax._door.arrays import AnyArray, as_floats, check_finite, is_concrete, opened
-from ukpjax._door.calendars import Dates
-from ukpjax._door.dates import in_order, split_dates
+from ukpjax._door.calendars import Times, are_alike, instants, kind_of
+from ukpjax._door.dates import in_order, is_heading, split_dates
 from ukpjax._door.schema import Schema, precision_of
 from ukpjax._door.tables import Table
 
 
-class Layout(NamedTuple):
-    """The series that inputs go with.
-
-    Attributes:
-        name: What messages call it.
-        length: Its rows as it was given.
-        rows: Those that are read, oldest first.
-        dates: Their dates, and then those of the rows to forecast if they are known.
-        steps: How many rows will be forecast.
-    """
-
-    name: str
-    runs: int
-    length: int
-    rows: np.ndarray
-    dates: Dates | None
-    steps: int
-
-
 def described_inputs(
-    inputs: Any, series: Layout, schema: Schema | None
+    inputs: Any, name: str, shape: tuple[int, ...], rows: np.ndarray, times: Times, how: Any
 ) -> tuple[AnyArray, Schema | None]:
-    """The inputs of the rows that are read and of those to forecast, (runs, rows + steps, k).
+    """The inputs of the `rows` that are read and of those to forecast, (runs, rows + steps, k).
 
-    They are matched by date if both sides have dates, and otherwise by position.
+    They are matched to `times` if they have times of that kind, and otherwise by position. `shape`
+    is that of the series as it was given, and `how` its `Reading`.
     """
+    (runs, length, _), steps, schema = shape, how.steps, how.input_schema
     if inputs is None:
-        return np.zeros((series.runs, len(series.rows) + series.steps, 0)), None
-    source, dates = opened(inputs, "inputs"), None
+        return np.zeros((runs, len(rows) + steps, 0)), None
+    source, own, names = opened(inputs, "inputs"), None, None
     if isinstance(source, Table):
-        headings = series.dates.headings if series.dates else ()
-        own = [n for i, n in enumerate(source.names or ()) if source.kind(i) == "number"]
-        source, dates = split_dates(source, "inputs", {*own} - {*headings})
-        if schema is not None and schema.names and source.names:
-            source = schema.matched(source, "inputs")
+        # Numbers stay inputs, an hour or a month too, unless they tell the series' own times.
+        numbers = {n for i, n in enumerate(source.names or ()) if source.kind(i) == "number"}
+        table, own = split_dates(source, "inputs", numbers)
+        if own is None and times is not None and any(map(is_heading, numbers)):
+            other, own = split_dates(source, "inputs", ())
+            table, own = (
+                (other, own) if own is not None and own.name == times.name else (table, None)
+            )
+        source = (
+            schema.matched(table, "inputs") if schema and schema.names and table.names else table
+        )
+        names = source.names
     values = as_floats(source, "inputs")
-    if schema is None:
-        names = source.names if isinstance(source, Table) else None
-        width = values.shape[-1] if values.ndim > 1 else 1
-        schema = Schema.numeric(width, names, precision_of(inputs, values))
-    count = series.length + series.steps
-    by_date = dates is not None and series.dates is not None and dates.kind == series.dates.kind
     stack = values[..., None] if values.ndim == 1 else values
     stack = stack[None] if stack.ndim == 2 else stack
-    fits = stack.ndim == 3 and len(stack) in (1, series.runs) and stack.shape[2] == schema.width
-    if not fits or not (by_date or stack.shape[1] == count):
-        each = f"row of `{series.name}`" + ", then each step" * bool(series.steps)
-        columns = schema.width if series.steps else "k"
+    width = stack.shape[2] if stack.ndim == 3 else 1
+    schema = schema or Schema.numeric(width, names, precision_of(inputs, values))
+    by_date = own is not None and times is not None and kind_of(own) == kind_of(times)
+    fits = stack.ndim == 3 and len(stack) in (1, runs) and width == schema.width
+    if not fits or not (by_date or stack.shape[1] == length + steps):
         raise ValueError(
-            f"`inputs` has shape {values.shape}. Pass ({count}, {columns}): a row for each {each}. "
-            "For a stack, pass that or one such table for each run."
+            f"`inputs` has shape {values.shape}. Pass ({length + steps}, "
+            f"{schema.width if steps else 'k'}): a row for each row of `{name}`"
+            f"{', then each step' * bool(steps)}. For a stack, pass that or one such table a run."
         )
-    rows = np.append(series.rows, np.arange(series.length, count))
-    if dates is not None and by_date:
-        rows = _by_date(dates, series)
+    in_turn = np.append(rows, length + np.arange(steps))
+    rows = _by_date(own, times, len(rows), steps, name) if by_date else in_turn
     if is_concrete(stack):
         stack = np.asarray(stack, np.float64)
         read = np.isin(np.arange(stack.shape[1]), rows)  # The others may hold anything.
         for run in stack:
             check_finite(run, "inputs", read, source=source if values.ndim == 2 else None)
-    return stack[:, rows].repeat(series.runs // len(stack), axis=0), schema
+    return stack[:, rows].repeat(runs // len(stack), axis=0), schema
 
 
-def _by_date(dates: Dates, series: Layout) -> np.ndarray:
-    """The row of the inputs for each date of the series and of its forecast."""
-    ours = series.dates
-    assert ours is not None
-    if not dates.is_like(ours):
+def _by_date(own: Times, times: Times, rows: int, steps: int, name: str) -> np.ndarray:
+    """The row of the inputs for each of `times`, and the next ones for any steps that have none."""
+    if not are_alike(own, times):
         raise TypeError(
-            f"The dates of `inputs` and of `{series.name}` cannot be compared: give both a time "
+            f"The dates of `inputs` and of `{name}` cannot be compared: give both a time "
             "zone or neither. To match rows by position, pass `inputs` as an array."
         )
-    order = in_order(dates.at(present := np.flatnonzero(dates.values == dates.values)), "inputs")
-    values, wanted = dates.values[present[order]], ours.values
+    present = np.flatnonzero(~own.isna())
+    order = present[in_order(own[present], "inputs")]
+    values, wanted = instants(own[order]), instants(times)
     places = np.searchsorted(values[:-1] + np.diff(values) / 2, wanted)
     # The dates to come are worked out, so those of the inputs may be rounded, or stamped late.
-    slack = (np.arange(len(wanted)) >= len(series.rows)) * np.diff(wanted, prepend=wanted[0]) / 8
+    slack = (np.arange(len(wanted)) >= rows) * np.diff(wanted, prepend=wanted[0]) / 8
     absent = np.flatnonzero(np.abs(values[places] - wanted) > slack)
-    places = np.append(
-        places, places[-1] + np.arange(len(series.rows) + series.steps - len(places)) + 1
-    )
+    places = np.append(places, places[-1] + 1 + np.arange(rows + steps - len(places)))
     if len(absent) or places[-1] >= len(values):
         raise ValueError(
-            f"`inputs` lacks {ours.labels()[absent[0]] if len(absent) else 'rows'}. Give it a row "
-            f"for each date of `{series.name}`{', and for each step' * bool(series.steps)}."
+            f"`inputs` lacks {times[absent[0]] if len(absent) else 'rows'}. Give it a row for each "
+            f"date of `{name}`{', and for each step' * bool(steps)}."
         )
-    return present[order][places]
+    return order[places]

@@ -7,9 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from ukpjax._door.arrays import AnyArray, as_floats, is_concrete, opened
-from ukpjax._door.calendars import Calendar, Dates, calendar_of, cycles
-from ukpjax._door.dates import as_dates, in_order, split_dates
-from ukpjax._door.inputs import Layout, described_inputs
+from ukpjax._door.calendars import (
+    Calendar,
+    Times,
+    are_alike,
+    calendar_of,
+    elapsed,
+    indexed,
+    kind_of,
+    usual_gap,
+    wall,
+)
+from ukpjax._door.dates import as_times, in_order, split_dates
+from ukpjax._door.inputs import described_inputs
 from ukpjax._door.notices import warn
 from ukpjax._door.schema import Schema, precision_of
 from ukpjax._door.slips import slips
@@ -59,9 +69,9 @@ class Series(NamedTuple):
         inputs: (runs, length + steps, k), where k may be 0.
         input_schema: Their columns, if there are any.
         picks: Which of those steps were asked for, (runs, asked).
-        days: The day of each row and step, (runs, length + steps), if it has dates.
-        later: The times of the steps that were asked for, if it is one run and has them.
         cycles: The rows in a day, a week, a month and a year, as far as its times tell.
+        days: The day of each row and step, (runs, length + steps), if it has dates.
+        labels: The times of the first run's rows and of the steps asked for, if it has any.
         bars: From `slips`, for a training series.
     """
 
@@ -72,9 +82,9 @@ class Series(NamedTuple):
     inputs: AnyArray
     input_schema: Schema | None
     picks: np.ndarray
+    cycles: tuple[float, ...]
     days: np.ndarray | None = None
-    later: Dates | None = None
-    cycles: tuple[float, ...] = ()
+    labels: Times = None
     bars: np.ndarray | None = None
 
     @property
@@ -140,25 +150,18 @@ def lengthened(stack: Any, count: int, fill: float | None = None) -> Any:
 
 def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple[Series, Any]:
     """An array or a frame; and what messages call a cell, by its row counted from the end."""
-    source, dates, schema = opened(series, name), None, how.schema
+    source, own, schema = opened(series, name), None, how.schema
     if isinstance(source, Table):
-        source, dates = split_dates(source, name, schema.names or () if schema else ())
-        if schema is not None and schema.names and source.names:
-            source = schema.matched(source, name)
+        source, own = split_dates(source, name, schema.names or () if schema else ())
+        source = schema.matched(source, name) if schema and source.names else source
     values = as_floats(source, name)
     stack = _as_stack(values, name, how)
-    runs, length, width = stack.shape
-    own = dates
-    rows, dates, times, calendar = _timeline(own, times, (runs, length), name, how)
-    count = len(rows)
-    clock = calendar.clock if calendar else None if times is None else times[1]
-    places = np.append(calendar.places, times) if calendar else np.arange(count + how.steps)
-    end = places[count - 1] + 1
+    runs, _, width = stack.shape
+    rows, places, clock, numbers, labels, cycles = _timeline(own, times, stack.shape, name, how)
+    end = places[len(rows) - 1] + 1
     start = max(end - how.last, 0) if how.last else 0
     first = int(np.argmax(places >= start))
-    kept = np.append(rows, np.arange(length, length + how.steps))[first:]
-    rows, places = rows[first:], places[first:] - start
-    sources = np.full(end - start, -1)
+    rows, places, sources = rows[first:], places[first:] - start, np.full(end - start, -1)
     sources[places[: len(rows)].clip(0, len(sources) - 1)] = rows
 
     def place(run: int, row: int, column: int) -> str:
@@ -170,148 +173,113 @@ def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple
     if is_concrete(stack):
         spaced = np.where(sources[None, :, None] < 0, np.nan, np.asarray(spaced, np.float64))
         _check_values(spaced, sources, place, np.ma.is_masked(series), name, how)
-    labels = dates and dates.at(slice(first, None))
-    labels = own.at(rows) if own and not (labels and labels.is_like(own)) else labels
-    layout = Layout(name, runs, length, rows, labels, how.steps)
-    inputs, input_schema = described_inputs(inputs, layout, how.input_schema)
-    if calendar and not np.array_equal(places, np.arange(len(kept))):
+    dates = labels = None if labels is None else labels[first:]
+    if own is not None and (labels is None or not are_alike(own, labels)):
+        dates = own[rows]
+    inputs, input_schema = described_inputs(inputs, name, stack.shape, rows, dates, how)
+    if not np.array_equal(places, np.arange(len(places))):
         inputs = _spaced(inputs, places)
     if schema is None:
         names = source.names if isinstance(source, Table) else None
         schema = Schema.numeric(width, names, precision_of(series, values))
-    gaps = _gaps(times[0], runs)[:, first:] if clock in TIMED else None
+    gaps = None if numbers is None else _gaps(numbers, runs)[:, first:]
     picks = (places[len(rows) :] - len(sources))[None].repeat(runs, axis=0)
     schema = schema if how.steps else dataclasses.replace(schema, clock=clock)
-    read = Series(spaced, values.ndim == 3, gaps, schema, inputs, input_schema, picks)
-    if dates is None:
-        return read, place
-    step = calendar.size if calendar else usual_gap(np.diff(dates.elapsed()))
-    read = read._replace(later=dates.at(slice(count, None)), cycles=cycles(dates, step, calendar))
-    if dates.wall.dtype.kind == "M" and len(dates.wall) == count + how.steps:
-        wall = dates.wall[first:]
-        if calendar:  # A place that no row has takes the day of the next row.
-            wall = wall[np.searchsorted(np.maximum.accumulate(places), np.arange(inputs.shape[1]))]
-        read = read._replace(days=wall.astype("M8[D]")[None].repeat(runs, axis=0))
-    return read, place
+    read = Series(spaced, values.ndim == 3, gaps, schema, inputs, input_schema, picks, cycles)
+    if labels is not None and (shown := wall(labels)).dtype.kind == "M":
+        # A place that no row has takes the day of the next row.
+        shown = shown[np.searchsorted(np.maximum.accumulate(places), np.arange(inputs.shape[1]))]
+        read = read._replace(days=shown.astype("M8[D]")[None].repeat(runs, axis=0))
+    return read._replace(labels=labels), place
 
 
-def usual_gap(gaps: np.ndarray) -> float:
-    """The median of those that occur."""
-    return float(np.quantile(gaps, 0.5, method="lower")) if gaps.size else 1.0
-
-
-def _timeline(
-    dates: Dates | None, times: Any, shape: tuple[int, int], name: str, how: Reading
-) -> tuple[np.ndarray, Dates | None, Any, Calendar | None]:
-    """The rows in order of time; their dates, and those to come; and then one of three things.
-
-    On a calendar: the places of the steps to come, and that calendar. Off one: every time as a
-    number, with the kind that they came as. With no times at all: nothing.
-    """
-    (runs, length), steps = shape, how.steps
+def _timeline(own: Times, times: Any, shape: Any, name: str, how: Reading) -> tuple[Any, ...]:
+    """The rows in order of time; their places, and those of the steps; the clock; every time as a
+    number, if they keep to no calendar; every time as a label, if they have any; and the cycles."""
+    (runs, length, _), steps, later = shape, how.steps, None
     fitted = how.schema.clock if how.schema and steps else None
-    rows, later = np.arange(length), None
-    if times is not None:
-        given = _as_times(times)
-        counts = np.shape(given.values if isinstance(given, Dates) else given[0])
-        alike = isinstance(given, Dates) and dates and dates.is_like(given)
-        if isinstance(given, Dates) and alike and counts == (steps,):
-            later = given
-        elif counts not in ((length + steps,), (runs, length + steps)):
-            each = f"row of `{name}`" + ", then each step" * bool(steps)
-            raise ValueError(
-                f"`times` has shape {counts}. Pass {length + steps} times: one for each {each}."
-            )
-        elif not isinstance(given, Dates):
-            _check_kind(given, fitted)
-            rows = in_order(dates, name) if dates else rows
-            moved = given[0][..., np.append(rows, np.arange(length, length + steps))]
-            return rows, None, (moved, given[1]), None
-        else:
-            past, later = given.at(slice(length)), given.at(slice(length, None))
-            if dates is None:
-                _gaps(given.elapsed(), 1)  # Nothing else says that the rows are out of order.
-            elif (np.diff(past.elapsed()) > 0).all() and (np.diff(dates.elapsed()) < 0).any():
-                rows = in_order(dates, name)
-                if not np.array_equal(past.values, dates.values[rows]):
-                    raise ValueError(
-                        f"The dates of `{name}` are not in the order of `times`. Sort its rows by "
-                        "date, or pass it as an array."
-                    )
-                past = dates
-            dates = past
-    if dates is None:
-        if fitted in TIMED:
-            raise ValueError("The forecaster was fitted with `times`. Pass `times` here.")
-        return rows, None, None, None
-    dates = dates.at(rows := in_order(dates, name))
     timed = fitted in TIMED if steps else how.timed or times is not None
-    if not timed and later is not None:  # Steps on the calendar, but perhaps not the next ones.
-        if (calendar := calendar_of(dates.then(later), fitted)) is None or fitted is None:
+    rows = np.arange(length) if own is None else in_order(own, name)
+    past, in_turn = None if own is None else own.take(rows), np.arange(len(rows) + steps)
+    if times is not None:
+        times, kind = _as_times(times)
+        labelled, moved = hasattr(times, "nlevels"), np.append(rows, length + np.arange(steps))
+        alike = labelled and past is not None and are_alike(past, times)
+        if alike and (len(times) == steps or times[: len(times) - steps].equals(past)):
+            later = times[len(times) - steps :]
+        elif times.shape not in ((length + steps,), (runs, length + steps)):
             raise ValueError(
-                "The forecaster was fitted without `times`, on equal steps. Leave out `times`."
+                f"`times` has shape {times.shape}. Pass {length + steps} times: one for each row "
+                f"of `{name}`{', then each step' * bool(steps)}."
             )
-        places, ahead = np.split(calendar.places, [len(rows)])
-        return rows, dates.then(later), ahead, calendar._replace(places=places)
-    calendar = None
-    if later is None:
-        calendar = calendar_of(dates, None if timed else fitted, local=how.local and not timed)
-    if not timed and calendar is None and steps:
-        read = slice(-(how.last or 0), None)
-        rows, dates = rows[read], dates.at(read)
-        if (calendar := calendar_of(dates, fitted)) is None and len(rows) > 1:
-            gaps, usual = np.diff(dates.elapsed()), f" of {fitted.split()[0]:.8}" if fitted else ""
+        elif labelled:
+            past, later = times[rows], times[length:]
+        else:
+            _check_kind(times, kind, fitted, timed)
+            return rows, in_turn, kind, times[..., moved], None, ()
+        _gaps(elapsed(past.append(later)), 1)
+    if past is None:
+        if timed:
+            raise ValueError("The forecaster was fitted with `times`. Pass `times` here.")
+        return rows, in_turn, None, None, None, ()
+    labels = past if later is None else past.append(later)
+    calendar = calendar_of(labels, None if timed else fitted, local=how.local and not timed)
+    if not timed and later is not None:  # They may be steps of the calendar, if not the next ones.
+        _check_kind(times, kind, None, bool(calendar and fitted))
+    elif not timed and steps and calendar is None:  # Perhaps in the rows that are read.
+        rows, past = rows[-(how.last or 0) :], past[-(how.last or 0) :]
+        if (calendar := calendar_of(past, fitted)) is None and len(rows) == 1:
+            return rows, in_turn[: 1 + steps], None, None, None, ()
+        if calendar is None:
+            gaps, usual = np.diff(elapsed(past)), f" of {fitted.split()[0]:.8}" if fitted else ""
             raise ValueError(
                 f"The times of `{name}` are {gaps.min():.6g} to {gaps.max():.6g} apart, but the "
                 f"forecaster knows only equal steps{usual} (in days, for dates). Resample it."
             )
-        if calendar is None:
-            return rows, None, None, None
-    if calendar and not steps and not timed and (how.gappy or not calendar.skipped):
-        return rows, dates, np.zeros(0, int), calendar
-    if calendar and steps:
-        later, ahead = calendar.following(dates, steps)
-        if not timed:
-            return rows, dates.then(later), calendar.places[-1] + ahead, calendar
-    if later is None and steps:
-        if not how.labelled:
+    usual = calendar or Calendar(usual_gap(np.diff(elapsed(past))))
+    places, cycles = usual.places, usual.cycles(past)
+    if steps and later is None:
+        if calendar is None and not how.labelled:
             raise ValueError(
                 f"The dates of `{name}` are irregular, so the next ones are unknown. Pass them as "
                 "`times`, or pass `as_frame=True` for steps of the usual gap."
             )
-        later = dates.after(usual_gap(np.diff(dates.elapsed())), steps)
-    dates = dates if later is None else dates.then(later)
-    numbers = dates.values if dates.values.dtype.kind == "f" else dates.elapsed()
-    _check_kind((numbers, dates.kind), fitted)
-    return rows, dates, (numbers, dates.kind), None
+        later, ahead = usual.following(past, steps)
+        labels, places = past.append(later), np.append(places, ahead)
+    if calendar and not timed and (steps or how.gappy or not calendar.skipped):
+        return rows, places, calendar.clock, None, labels, cycles
+    numbers = labels.to_numpy() if labels.dtype.kind == "f" else elapsed(labels)
+    _check_kind(numbers, kind_of(labels), fitted, True)
+    return rows, in_turn, kind_of(labels), numbers, labels, cycles
 
 
-def _check_kind(times: tuple[Any, str], fitted: str | None) -> None:
-    if fitted is not None and fitted not in TIMED:
+def _check_kind(times: Any, kind: str, fitted: str | None, welcome: bool) -> None:
+    if not welcome:
         raise ValueError("The forecaster was fitted without `times`. Leave out `times` here.")
-    if fitted and times[1] != fitted and is_concrete(times[0]):
+    if fitted and kind != fitted and is_concrete(times):
         raise TypeError(
-            f"`times` holds {times[1]}, but the forecaster was fitted on {fitted}, so their units "
+            f"`times` holds {kind}, but the forecaster was fitted on {fitted}, so their units "
             f"need not agree. Pass {fitted}."
         )
 
 
-def _as_times(times: Any) -> Dates | tuple[AnyArray, str]:
-    """One vector as `Dates`. A traced one, or one for each run, as numbers and their kind."""
+def _as_times(times: Any) -> tuple[Any, str]:
+    """One vector as an index; a traced one, or one for each run, as numbers. And their kind."""
     table = opened(times, "times")
-    if isinstance(table, Table) and table.matrix is None and 0 < len(table.shape) < 3:
-        if len(table.shape) == 2 and table.names is None:
-            each: list[Any] = [_as_times(row) for row in times]
-            return np.stack([dates.elapsed() for dates in each]), each[0].kind
-        column = table.column(0, "times")
-        if len(table.shape) == 1 and column.kind != "number":
-            index = times if hasattr(times, "nlevels") else None
-            if dates := as_dates(column, "", "times"):
-                return dates._replace(index=index, zone=getattr(index, "tz", None) or dates.zone)
+    if isinstance(table, Table) and len(table.shape) == 2 and table.names is None:
+        each = [_as_times(row) for row in times]
+        return np.stack([elapsed(row) for row, _ in each]), each[0][1]
+    if isinstance(table, Table) and len(table.shape) == 1 and table.kind(0) != "number":
+        found = (
+            indexed(times)
+            if hasattr(times, "freq")
+            else as_times(table.column(0, "times"), "", "times")
+        )
+        if found is not None:
+            return found, kind_of(found)
     values = as_floats(table, "times")
-    if values.ndim != 1 or not is_concrete(values):
-        return values, "numbers"
-    return Dates(np.asarray(values), np.asarray(values))
+    vector = values.ndim == 1 and is_concrete(values)
+    return indexed(np.asarray(values)) if vector else values, "numbers"
 
 
 def _gaps(times: Any, runs: int) -> Any:
@@ -322,7 +290,8 @@ def _gaps(times: Any, runs: int) -> Any:
         if len(bad := np.argwhere(~(np.isfinite(gaps) & (gaps > 0)))):
             raise ValueError(
                 f"`times` must be finite and increasing, but entry {bad[0, 1] + 1} does not come "
-                "after the one before it. Sort the rows by time and merge those at equal times."
+                "after the one before it. Sort the rows by time and by any dates of their own, "
+                "and merge those at equal times."
             )
         rounding = 4 * np.finfo(times.dtype).eps * float(np.abs(times).max())
         if np.ptp(gaps) <= min(rounding, 0.01 * gaps.min()):

@@ -279,4 +279,6 @@ def _frame(rows: np.ndarray, series: Series) -> Any:
     import pandas as pd
 
     steps, names = pd.RangeIndex(1, len(rows) + 1, name="step"), series.schema.names
-    return pd.DataFrame(rows, series.later.labels() if series.later else steps, names and [*names])
+    return pd.DataFrame(
+        rows, steps if series.labels is None else series.labels[-len(rows) :], names and [*names]
+    )

@@ -12,7 +12,7 @@ from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from ukpjax import kernels
 from ukpjax._door import Reading, Series, check_count, check_key, described_series, is_concrete
-from ukpjax._door.series import usual_gap
+from ukpjax._door.calendars import usual_gap, zone_of
 from ukpjax._flows.precision import in_float64
 from ukpjax._forecast.bases import Basis, least_squares, spread_out
 from ukpjax._forecast.delays import Embedding, Record, drifting, without_wobble
@@ -145,7 +145,9 @@ def fit_forecaster(
 
 def _ignores_the_clocks(read: Series) -> bool:
     """Whether a series in a time zone, with several rows a day, has no daily or weekly season."""
-    if not (read.later and read.later.zone and read.gaps is None and read.cycles[0] > 1):
+    if not (
+        read.days is not None and zone_of(read.labels) and read.gaps is None and read.cycles[0] > 1
+    ):
         return False
     with one_thread():
         return {*read.cycles[:2]}.isdisjoint(fit_seasons(read).periods)

@@ -13,7 +13,6 @@ examples:
 """
 
 import argparse
-import datetime
 import re
 import sys
 import warnings
@@ -24,9 +23,9 @@ import jax
 import numpy as np
 
 import ukpjax
-from ukpjax._door.calendars import Dates, calendar_of
+from ukpjax._door.calendars import Times, calendar_of, kind_of, wall
 from ukpjax._door.columns import from_array
-from ukpjax._door.dates import HEADING, as_dates, dates_among, in_order, is_heading
+from ukpjax._door.dates import HEADING, as_times, in_order, is_heading, times_among
 from ukpjax._door.spellings import are_years
 from ukpjax._readers.columns import feature_columns
 from ukpjax._readers.tables import Table
@@ -102,12 +101,10 @@ _steps = _options.bounded(int, lambda n: 1 <= n <= 100_000, "a whole number from
 
 def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, str | None]:
     """The variables and the inputs, oldest row first; and the heading of their times."""
-    import pandas as pd
-
     inputs, dropped, targets = (
         _options.named_columns(table, names) for names in (args.inputs, args.drop, args.target)
     )
-    dates, clock = _times(
+    times, clock = _times(
         table, args, [i for i in table.names if i not in {*inputs, *dropped, *targets}]
     )
     targets = targets or feature_columns(
@@ -124,15 +121,10 @@ def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, str | None]
                 "and inputs must be numbers. Give each category its own column of 0 and 1."
             )
     frame, heading = table.read(targets + inputs, gaps=True), None
-    if dates:
+    if times is not None:
         with _files.blamed(table.path):
-            order = in_order(dates, " and ".join(dates.headings))
-        heading, labels = dates.labels().name or "time", dates.labels()
-        if dates.zone:  # Each keeps its own offset.
-            shifts = (dates.wall - dates.values).astype("m8[s]").tolist()
-            zones = map(datetime.timezone, shifts)
-            labels = pd.Index([*map(pd.Timestamp.tz_convert, labels, zones)], object)
-        frame = frame.set_index(labels.rename("time")).iloc[order]
+            order = in_order(times, heading := times.name or "time")
+        frame = frame.set_index(times.rename("time")).iloc[order]
     return frame.iloc[:, : len(targets)], frame.iloc[:, len(targets) :] if inputs else None, heading
 
 
@@ -154,14 +146,13 @@ def _times(table: Table, args: argparse.Namespace, free: list[int]) -> tuple[Any
         for i in clocks
     ]
     with _files.blamed(table.path):
-        dates, used = dates_among(
-            dict(zip(names, columns, strict=True)), table.path.name, args.date_order
-        )
-        if dates is None and (args.time or first in clocks):  # Its heading says nothing.
-            own = as_dates(columns[0], names[0], names[0], args.date_order)
-            if own and (args.time or _is_clock(own)):
-                dates, used = own._replace(headings=(names[0],)), names[:1]
-    for i in [] if dates else clocks:
+        named = dict(zip(names, columns, strict=True))
+        times, used = times_among(named, table.path.name, args.date_order)
+        if times is None and (args.time or first in clocks):  # Its heading says nothing.
+            own = as_times(columns[0], names[0], names[0], args.date_order)
+            if own is not None and (args.time or _is_clock(own)):
+                times, used = own, names[:1]
+    for i in clocks if times is None else []:
         cells = table.head[:, i]
         numbered = i in text and len({*cells}) > len(cells) / 2 and re.search(r"\d", cells[0])
         if args.time or numbered or HEADING.fullmatch(table.names[i]):
@@ -170,15 +161,14 @@ def _times(table: Table, args: argparse.Namespace, free: list[int]) -> tuple[Any
                 f"{cells[0]!r}, but they give the rows no order. Write them as 2024-03-31, or "
                 "--drop it to take the rows as they come."
             )
-    return dates, [i for i, name in zip(clocks, names, strict=True) if name in used]
+    return times, [i for i, name in zip(clocks, names, strict=True) if name in used]
 
 
-def _is_clock(dates: Dates) -> bool:
+def _is_clock(times: Times) -> bool:
     """Whether a first column is evenly spaced, and does not just number the rows."""
-    values = np.sort(dates.values)
-    if dates.kind == "dates" or not np.isfinite(values).all():
-        return dates.kind == "dates"
-    calendar = calendar_of(Dates(values, values))
-    in_turn = (np.diff(dates.values) > 0).all() or (np.diff(dates.values) < 0).all()
-    counts = calendar and calendar.size == 1 and not are_years(values)
-    return bool(calendar and in_turn and not counts and calendar.skipped < len(values) / 10)
+    if kind_of(times) == "dates" or not np.isfinite(values := wall(times)).all():
+        return kind_of(times) == "dates"
+    in_turn = (np.diff(values) > 0).all() or (np.diff(values) < 0).all()
+    if not in_turn or (calendar := calendar_of(times.sort_values())) is None:
+        return False
+    return (calendar.size != 1 or are_years(values)) and calendar.skipped < len(values) / 10

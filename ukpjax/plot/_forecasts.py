@@ -8,7 +8,8 @@ from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
 from numpy.typing import ArrayLike
 
-from ukpjax._door.dates import index_dates
+from ukpjax._door.calendars import wall
+from ukpjax._door.dates import index_times
 from ukpjax._forecast.stretches import Z90
 from ukpjax.plot._canvas import axes, labels, legend
 
@@ -87,8 +88,8 @@ def forecast(
 def _dates(values: Any) -> np.ndarray | None:
     """The dates of a pandas object's rows, as its clocks show them."""
     labelled = hasattr(values, "iloc") and values.index.name != "step"
-    dates = index_dates(values.index, "the series") if labelled else None
-    return None if dates is None else dates.wall.copy()
+    dates = index_times(values.index, "the series") if labelled else None
+    return None if dates is None else wall(dates).copy()
 
 
 def _series(
