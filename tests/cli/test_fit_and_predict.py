@@ -154,6 +154,12 @@ def test_categories_gaps_and_dates_are_features(ukp):
     assert std[2] > std[1]
 
 
+def test_quantities_that_are_read_as_categories_are_noted(ukp):
+    write("t.csv", "load y", [f"{i % 8}kg" for i in range(2 * 8)], [1.0] * 16)
+    err = ukp("fit t.csv --target y --holdout 0.99", status=1).err
+    assert "took 'load' for categories. If '0kg' is a quantity" in err
+
+
 def test_a_target_of_text_gives_a_classifier(ukp):
     kind = np.where(X[:, 0] > 0, "=up", "down").astype(object)
     kind[TEST[0]] = "rare"

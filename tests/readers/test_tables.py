@@ -83,6 +83,7 @@ def test_ways_of_saving_read_like_the_clean_table(read, text):
         (prefixed(["who", "ann", '"b, jr"', "7"]), "'who', which holds text"),
         (prefixed(["day", "2024-01-01", "02.01.2024", "03.01.2024"]), "'day', which holds text"),
         ("a,b,c\n" + prefixed([1, 2, 3], BODY), "column 1 (unnamed)"),
+        ("a,b,c\n" + prefixed([0, 1, 2], BODY), "column 1 (unnamed)"),
         ("a,b,c\n" + prefixed("xyz", BODY), "one name short, so 'a' is taken for column 2"),
     ],
 )
@@ -118,10 +119,24 @@ def test_one_row_shows_whether_commas_or_spaces_cut_it(read, text, values):
     assert read(text)[1] == [values]
 
 
-def test_levels_that_differ_only_in_spelling_are_merged_or_noted(tmp_path):
-    (tmp_path / "t.csv").write_text(prefixed(["k", "Cafe\u0301", "Café", "CAFÉ"]), encoding="utf-8")
-    with pytest.warns(UserWarning, match=r"'k' has both \['CAFÉ', 'Café'\]"):
-        assert Table(tmp_path / "t.csv").read([0])["k"].tolist() == ["Café", "Café", "CAFÉ"]
+def test_levels_that_differ_only_in_spelling_are_one_unless_declared(tmp_path):
+    (path := tmp_path / "t.csv").write_text(prefixed(["k", "Cafe\u0301", "Café", "CAFÉ"]), "utf-8")
+    with pytest.warns(UserWarning, match="read 'CAFÉ' as 'Café'. --categories k keeps"):
+        assert Table(path).read([0])["k"].tolist() == ["Café"] * 3
+    assert Table(path, categories=[0]).read([0])["k"].tolist() == ["Café", "Café", "CAFÉ"]
+    path.write_text(prefixed(["k", "AA", "Aa", "aa"]))
+    assert Table(path).read([0])["k"].nunique() == 3
+
+
+def test_the_sum_of_one_column_is_no_row_with_gaps(tmp_path):
+    (tmp_path / "t.csv").write_text(CLEAN + BODY * 3 + ",4863,\n")
+    with pytest.raises(ValueError, match="line 14 sums the rows above it"):
+        Table(tmp_path / "t.csv").read([0, 1, 2], gaps=True)
+
+
+def test_subjects_that_never_repeat_are_ids(read):
+    text = prefixed(["subject", *range(40, 4, -3)], CLEAN + BODY * 3)
+    assert read(text)[:2] == (["a", "b", "c"], VALUES * 4)
 
 
 def test_numbers_under_the_heading_of_a_date_are_noted(tmp_path):
@@ -194,6 +209,9 @@ def test_row_numbers_are_left_out_under_any_name_and_other_unique_integers_noted
         ("a,b\n5-,1\n7.5-,2\n3,3", "column 'a' holds numbers with units or marks"),
         (CLEAN + BODY * 3 + "17,4863,20\n", "line 14 sums the rows above it"),
         (prefixed(["who", "x", "y", "Total"]), "line 4 is a summary"),
+        (prefixed(["who", "Total", "x", "y"]), "line 2 is a summary"),
+        (prefixed(["who", "x", "x Total", "y"]), "line 3 is a summary"),
+        (prefixed(["who", *"x" * 10, "Mean", "SD"], CLEAN + BODY * 3), "line 12 is a summary"),
         ("ä,b\n1,2\n".encode("cp1252"), "pass --encoding"),
     ],
 )

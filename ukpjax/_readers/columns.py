@@ -12,6 +12,9 @@ from ukpjax._readers.tables import Table
 
 _ID = re.compile(r"(?i:(.*[\W_])?id([\W_].*)?|(__)?index(_level.*)?|idx|unnamed: \d+)|.*[a-z]I[dD]")
 _QUANTITY = re.compile(r"(?i)[txyz]|(.*[\W_])?(time|year|month|week|day|hour|age|step)s?([\W_].*)?")
+_COUNTED = re.compile(
+    r"(?i)(.*[\W_])?(key|no|nr|row|item|sample|subject|participant|patient|case)\.?"
+)
 _DATED = re.compile(r"(?i)(.*[\W_])?date([\W_].*)?")
 _AMOUNT = re.compile(
     r"\d[\d.,]*-|[-−(]?[$€£¥] ?[-−\d.,' ]+\)?|[-+−(\d.,'\s]+([%$€£¥)]|\s[^\W\d]{1,4}|°\w?)"
@@ -82,13 +85,15 @@ def _role(table: Table, i: int) -> str | None:
     whole, steps = (values == values.round()).all(), {*np.diff(values)}
     years = 1700 <= values.min(initial=np.inf) <= values.max(initial=0) <= 2200
     counts = whole and len(values) >= 5 and steps == {1}
+    distinct = counts or (whole and len(values) >= 10 and 0 not in steps)
     if (
         (i == min(table.names) and not name)
         or (whole and _ID.fullmatch(name))
+        or (distinct and _COUNTED.fullmatch(name))
         or (counts and not years and not _QUANTITY.fullmatch(name))
     ):
         return "id"
-    return "distinct" if counts or (whole and len(values) >= 10 and 0 not in steps) else None
+    return "distinct" if distinct else None
 
 
 def label_column(table: Table, exclude: Iterable[int]) -> int | None:

@@ -1,16 +1,18 @@
 """Whether a column holds numbers, categories or dates, and the values of the last two."""
 
 import re
-from unicodedata import normalize
+from collections import Counter
+from typing import Any
 
 import numpy as np
 
+from ukpjax._door.alignment import folded
 from ukpjax._door.spellings import IN_DIGITS, from_text, year_first
-from ukpjax._readers.layout import holds_text, kind
+from ukpjax._readers.layout import holds_text, kind, tidy
 
 UNORDERED = "has dates in an order that is in doubt. Pass --date-order, or write 2024-03-31."
 # Fewer than among numbers: "None" and "-" are often levels, and "Na" is sodium.
-_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?")
+_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N")
 _WHOLE = re.compile(r"^(-?\d+)[.,]0$")
 _PACKED = re.compile(r"^(19\d\d|20\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([.,]0)?$")
 
@@ -42,5 +44,19 @@ def dates(cells: np.ndarray, order: str) -> np.ndarray:
 def levels(cells: np.ndarray, keep_na: bool = False) -> np.ndarray:
     """The cells, with None for a gap. One gap makes pandas write a column's 7 as 7.0."""
     gaps = {*_GAPS} - ({"NA"} if keep_na else set())
-    found = [None if cell in gaps else _WHOLE.sub(r"\1", normalize("NFC", cell)) for cell in cells]
+    found = [None if cell in gaps else _WHOLE.sub(r"\1", tidy(cell)) for cell in cells]
     return np.array(found, object)
+
+
+def respellings(cells: list[Any]) -> dict[str, str]:
+    """The commonest spelling of a level that has several: yes, Yes and YES, but not Aa and aa."""
+    spellings: dict[str, list[str]] = {}
+    for cell, _ in Counter(cell for cell in cells if isinstance(cell, str)).most_common():
+        if len({*folded(cell)}) > 1 and cell in (
+            cell.lower(),
+            cell.upper(),
+            cell.title(),
+            cell.capitalize(),
+        ):
+            spellings.setdefault(folded(cell), []).append(cell)
+    return {rare: usual for usual, *others in spellings.values() for rare in others}

@@ -12,7 +12,7 @@ Row = tuple[int, list[str]]  # the line, counted from 1, and the cells
 _FORM = r"[-+−]?(?=[D]?\d)(\d*|[1-9]\d?\d?([T'’ \xa0\u202f]\d{3})+)([D]\d*)?([eE][-+−]?\d+)?"
 _MARKS = {".": ",", ",": ".", None: ""}  # a decimal mark D, and what then separates thousands, T
 _NUMBER = {d: re.compile(_FORM.replace("D", d or ".").replace("T", t)) for d, t in _MARKS.items()}
-_MISSING = re.compile(r"(?i)|n/?a|n\.a\.|#n/a|-?nan|null|none|[?–.]|--?")
+_MISSING = re.compile(r"(?i)|n/?a|n\.a\.|#n/a|<na>|(?-i:NaT)|-?nan|null|\\n|none|[?–.]|--?")
 _ERROR = re.compile(r"^(#[A-Z/0]+[!?]|#{3,})$")  # What a spreadsheet shows for a failed formula.
 _DATED = re.compile(r"(?i)\d|(jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\W+\d\d")
 _BOOLEANS = {"true": 1.0, "false": 0.0}
@@ -125,7 +125,7 @@ def find_names(header: Row | None, head: np.ndarray) -> dict[int, str]:
         return used
     names, first = list(map(tidy, header[1])), head[:, 0].tolist()
     words = all(kind(cell) == "text" and not _DATED.match(cell) for cell in first)
-    counts = all(cell == str(i) for i, cell in enumerate(first, 1))
+    counts = all(cell == str(i) for i, cell in enumerate(first, int(first[0] != "0")))
     labels = counts or (words and len({*first}) == len(first))
     names = [""] * (labels and len(names) == max(used)) + names  # R leaves row names unnamed
     if len(names) <= max(used):

@@ -1,6 +1,5 @@
 """Delimited text, workbooks and Parquet files, read a batch of rows at a time."""
 
-import collections
 import csv
 import dataclasses
 import gzip
@@ -16,13 +15,13 @@ from typing import Any
 
 import numpy as np
 
-from ukpjax._door.alignment import folded
 from ukpjax._readers import check_expansion, layout, named
-from ukpjax._readers.kinds import UNORDERED, dates, kind_of, levels
+from ukpjax._readers.kinds import UNORDERED, dates, kind_of, levels, respellings
 from ukpjax._readers.layout import Row, kind
 
 _BATCH_CHARACTERS, _ROW_CHARACTERS, _COLUMNS = 2**21, 2**24, 10**6
-_SUMMARY = re.compile(r"(?i)((grand |sub)?totals?|sum|mean|average):?")
+_SUMMARY = re.compile(r"(?i)((.+ |sub)?totals?|sum|mean|average):?")
+_SUBTOTAL = re.compile(r".+ Total|(?i:subtotal):?")  # Spreadsheets put these among the rows.
 
 
 @dataclasses.dataclass
@@ -87,13 +86,11 @@ class Table:
             parts.append(frame)
         frame = pd.concat(parts, ignore_index=not lines)
         for i in np.flatnonzero([kinds[j] == "category" for j in columns]):
-            frame.isetitem(i, values := pd.Categorical(frame.iloc[:, i].tolist()))
-            known = values.categories.astype(str)
-            if len(alike := known[known.map(folded).duplicated(keep=False)]):
-                pair = sorted(alike, key=folded)[:2]
-                self.note(
-                    f"column {frame.columns[i]!r} has both {pair}, which count as two levels."
-                )
+            cells, name = frame.iloc[:, i].tolist(), frame.columns[i]
+            same = {} if columns[i] in self.categories else respellings(cells)
+            for rare, usual in islice(same.items(), 3):
+                self.note(f"read {rare!r} as {usual!r}. --categories {name} keeps them apart.")
+            frame.isetitem(i, pd.Categorical([same.get(cell, cell) for cell in cells]))
         return frame
 
     def kinds(self, columns: list[int]) -> dict[int, str]:
@@ -139,7 +136,8 @@ class Table:
                 halves, last = halves + np.nansum(values / 2, axis=0), values[-1]
             line, count = batch[-1][0], count + len(batch)
         summed = np.isclose(last, halves, rtol=1e-4, atol=0)[np.abs(last) > 1]
-        if count >= 10 and summed.sum() > max(1, len(summed) / 2):
+        alone = len(last) > 1 == np.isfinite(last).sum()
+        if count >= 10 and summed.sum() > max(not alone, len(summed) / 2):
             raise ValueError(f"{self.path}: line {line} sums the rows above it. Delete it.")
 
     def _batches(self) -> Iterator[tuple[list[Row], np.ndarray]]:
@@ -167,7 +165,7 @@ class Table:
             raise ValueError(f"{self.path}: mend or delete rows, or --drop columns.{listed}")
 
     def _data(self) -> Iterator[Row]:
-        last, label, labels = self._start - 1, "", collections.Counter[str]()
+        last, labels = self._start - 1, dict[str, int | None]()  # None: shared, so a category
         remarks: list[Row] = []  # a footer, unless more data follows
         with named(self.path):
             for line, cells in self._rows(self._start):
@@ -178,11 +176,15 @@ class Table:
                 if len(self.names) == 1 and line > last + 1 >= self._start + 1:
                     self.note("skipped empty lines, which in one column may be missing values.")
                 if _SUMMARY.fullmatch(label := next(filter(None, cells), "")):
-                    labels[label] += 1
+                    labels[label] = (
+                        None if label in labels and "subt" not in label.lower() else line
+                    )
                 yield from (*remarks, (line, cells))
                 last, remarks = line, []
-            if labels[label] == 1:  # A label that other rows share is a category.
-                raise ValueError(f"line {last} is a summary ({label!r}), not data. Delete it.")
+            for label, at in labels.items():
+                on_top = at == self._start and "total" in label.lower()
+                if at and (on_top or at >= last - 2 * (last > 10) or _SUBTOTAL.fullmatch(label)):
+                    raise ValueError(f"line {at} is a summary ({label!r}), not data. Delete it.")
         for line, cells in remarks:
             self.note(f"skipped line {line}, below the table: {cells[0][:40]!r}.")
 

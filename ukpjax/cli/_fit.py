@@ -140,6 +140,10 @@ def _examples(table: Table, args: argparse.Namespace, targets: list[int]) -> tup
             if fault := _says_nothing(values):
                 table.note(f"left out column {name!r}, which {fault}. --features can name it.")
                 continue
+            if values.dtype == "category" and (cell := _quantity(values.cat.categories)):
+                table.note(
+                    f"took {name!r} for categories. If {cell!r} is a quantity, make it plain."
+                )
             if values.dtype == float and _is_rounding(present := values.dropna().to_numpy()):
                 table.note(
                     f"took column {name!r} for constant: it varies only by float32's rounding."
@@ -163,6 +167,12 @@ def _says_nothing(values: Any) -> str | None:
         return "holds one value"
     distinct = values.nunique() > max(1, 0.9 * values.count())
     return "holds text that hardly repeats, as names and ids do" if distinct else None
+
+
+def _quantity(levels: Any) -> str | None:
+    """One of many levels that mostly hold a number, as 6kg and 12:30 do, and 1st and B12 do not."""
+    found = [level for level in levels if re.match(r"\d|.*\d[.,]\d", level)]
+    return found[0] if len(found) > max(5, len(levels) / 2) else None
 
 
 def _split(n: int, args: argparse.Namespace, labels: Any) -> tuple[np.ndarray, np.ndarray]:
