@@ -44,11 +44,15 @@ class Route(eqx.Module):
         x = x / median_distance(x, weights) if self.normalize == "median" else x
         return Gram(self.kernel, unfused(x), jnp.sqrt(weights))
 
-    def prepare(self, rows: Float[AnyArray, "n d"], weights: Float[Array, " n"]) -> Prepared:
-        """What the solver reads of the Gram matrix, and that matrix's shape."""
+    def shaped(self, rows: Float[AnyArray, "n d"], weights: Array) -> tuple[Gram, Shape]:
         gram = self.gram(rows, weights)
         huge = huge_rows(constant(rows), constant(gram.x), constant(weights), self.normalize)
-        return self.solver.read(gram), gram_shape(constant(gram))._replace(huge=huge)
+        return gram, gram_shape(constant(gram))._replace(huge=huge)
+
+    def prepare(self, rows: Float[AnyArray, "n d"], weights: Float[Array, " n"]) -> Prepared:
+        """What the solver reads of the Gram matrix, and that matrix's shape."""
+        gram, shape = self.shaped(rows, weights)
+        return self.solver.read(gram), shape
 
     def decompose(self, prepared: Prepared) -> Prepared:
         """The work that all λ share."""

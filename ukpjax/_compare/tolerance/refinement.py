@@ -69,6 +69,8 @@ class Tolerance:
         if adapts and not is_readable(whole):
             return self._fixed(whole, m)
         table = self._adapted(whole, m) if adapts else self._exactly(whole, m)
+        if isinstance(table.squares, np.ndarray) and device_of(whole.rows) != device_of(None):
+            table = jax.device_put(table, device_of(whole.rows))  # It was joined on the host.
         adapts &= bool(self.tol or self.highest)
 
         def again(part: Comparison, m: int | None, _: Any) -> Table:
@@ -242,8 +244,7 @@ def _is_plain(whole: Comparison) -> bool:
 def _joined(first: Table, second: Table, order: np.ndarray) -> Table:
     """Two tables on different λ as one, with those in `order`."""
     xp: Any = np if is_concrete(first, second) else jnp
-    table = jax.tree.map(lambda *parts: xp.concatenate(parts, -1)[..., order], first, second)
-    return jax.device_put(table, first.squares.sharding) if xp is np else table
+    return jax.tree.map(lambda *parts: xp.concatenate(parts, -1)[..., order], first, second)
 
 
 def _allowed(table: Table, tol: float, xp: Any) -> Any:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float
 from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.precision import Table
 from ukpjax._compare.representations import row_weights
-from ukpjax._compare.resolution import Health
+from ukpjax._compare.resolution import Health, Shape
 from ukpjax._compare.routes import Route
 from ukpjax._compare.tolerance.ranks import halved
 from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, replicated, stacked
@@ -24,6 +24,7 @@ from ukpjax._linalg.programs import compiled, constant
 from ukpjax._linalg.separation import squared_separation
 from ukpjax._linalg.threads import on_threads, one_thread
 from ukpjax._linalg.tiles import Band, Sums, Tiling
+from ukpjax.kernels._gram import Gram
 from ukpjax.solvers.deflated import PROBES, Deflated, Deflation, Split, probes
 from ukpjax.solvers.smoothers import Moments
 
@@ -57,9 +58,13 @@ def tiled_table(
     with one_thread():  # After each small solve, spinning threads would halve the products' speed.
         for some, top, level in zip(members.values(), tops, levels, strict=True):
             bar.update(sum(map(count_of, jax.block_until_ready(groups[-1:]))))
-            groups.append(_decomposed(whole.among(some), whole.dtype, max(top), level, tilings[0]))
+            grams, shapes = _scaled(whole.among(some), whole.dtype)  # Runs as the next compiles.
+            group = _decomposed(
+                whole.route, grams, shapes, max(top), level, whole.relative, tilings[0]
+            )
+            groups.append(group._replace(split=group.split._replace(gram=grams)))
         settings = whole.route, groups, levels, order, m
-        sums = on_threads(partial(_swept, *settings), tilings[1:])  # Compiles as that group runs.
+        sums = on_threads(partial(_swept, *settings), tilings[1:])
         bar.update(len(some))
         out = jax.block_until_ready(_compared(*settings, sums, tilings[0].mesh))
     bar.update(len(order))
@@ -82,29 +87,39 @@ def _over_grid(
 
 
 @partial(compiled, hurried=True)
+def _scaled(part: Comparison, dtype: Any) -> tuple[Gram, Shape]:
+    weights, rows = row_weights(part.mask, len(part.rows[0]), dtype), stacked(part.rows)
+
+    def one(x: Array) -> tuple[Gram, Shape]:
+        gram, shape = part.route.shaped(x, weights)
+        return dataclasses.replace(gram, kernel=None), shape
+
+    return batch_map(one, rows, entries=rows[0].size)
+
+
+@partial(compiled, hurried=True)
 def _decomposed(
-    part: Comparison, dtype: Any, rank: int, level: tuple[int, ...], tiling: Tiling
+    route: Route, grams: Gram, shapes: Shape, rank: int, level: Any, relative: bool, tiling: Tiling
 ) -> _Group:
-    def each(route: Route, rows: Array, weights: Array) -> _Group:
+    """The group, without its `grams`, which a program would copy to return."""
+
+    def one(route: Route, gram: Gram, shape: Shape) -> _Group:
+        sketch = route.solver.read(dataclasses.replace(gram, kernel=route.kernel))
+        split = route.solver.decompose(sketch).truncated(max(level))
+
+        def measured(h: Deflation) -> tuple[Array, Health]:
+            return h.given(probes(gram), sketch.probed), route.at((h.split, shape), h.ridge)[1]
+
+        smoothed, health = constant(_over_grid(measured, route, split, level))
+        outline = _over_grid(_outline, route, split, level) if relative else None
+        return _Group(split._replace(gram=None), smoothed.swapaxes(0, 1), health, outline)
+
+    def each(route: Route, grams: Gram, shapes: Shape) -> _Group:
         route = dataclasses.replace(route, solver=Deflated(rank, tiling))
+        _, n, width = grams.x.shape
+        return batch_map(partial(one, route), grams, shapes, entries=n * (rank + width))
 
-        def one(x: Array) -> _Group:
-            sketch, shape = route.prepare(x, weights)
-            split = route.solver.decompose(sketch).truncated(max(level))
-
-            def measured(h: Deflation) -> tuple[Array, Health]:
-                health = route.at((h.split, shape), h.ridge)[1]
-                return h.given(probes(split.gram), sketch.probed), health
-
-            smoothed, health = constant(_over_grid(measured, route, split, level))
-            outline = _over_grid(_outline, route, split, level) if part.relative else None
-            gram = dataclasses.replace(split.gram, kernel=None)
-            return _Group(split._replace(gram=gram), smoothed.swapaxes(0, 1), health, outline)
-
-        return batch_map(one, rows, entries=len(weights) * (rank + rows.shape[2]))
-
-    weights = row_weights(part.mask, len(part.rows[0]), dtype)
-    return replicated(each, tiling.mesh, part.route, stacked(part.rows), weights)
+    return replicated(each, tiling.mesh, route, grams, shapes)
 
 
 def _outline(h: Deflation) -> tuple[Float[Array, " n"], Float[Array, ""]]:
