@@ -42,7 +42,7 @@ class Route(eqx.Module):
         if self.normalize:
             x = clipped(x, weights)[0] if self.normalize == "robust" else normalized(x, weights)
         x = x / median_distance(x, weights) if self.normalize == "median" else x
-        return Gram(self.kernel, unfused(x), jnp.sqrt(weights))
+        return Gram(self.kernel, unfused(x), jnp.sqrt(weights), centred=bool(self.normalize))
 
     def shaped(self, rows: Float[AnyArray, "n d"], weights: Array) -> tuple[Gram, Shape]:
         gram = self.gram(rows, weights)

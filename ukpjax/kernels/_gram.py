@@ -1,5 +1,6 @@
 """A Gram matrix that is never formed unless a solver asks for all of it."""
 
+from dataclasses import replace
 from typing import Any
 
 import equinox as eqx
@@ -9,29 +10,37 @@ from jaxtyping import Array, Float
 from ukpjax._linalg.products import across_rows, matmul
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._base import Kernel
+from ukpjax.kernels._pairs import Pairs
+from ukpjax.kernels._parameters import for_evaluation
 
 
 class Gram(eqx.Module):
     """`S = D K D`, for the Gram matrix `K` of the rows `x` and `D = diag(roots)`.
 
     UKP's roots are those of each row's share of the sample, so that `S = K/n`. A row whose root is
-    0 takes no part. Without `roots`, `S = K`.
+    0 takes no part. Without `roots`, `S = K`. Rows that are `centred` spare each tile that work.
     """
 
     kernel: Kernel
     x: Float[Array, "n d"]
     roots: Float[Array, " n"] | None = None
+    centred: bool = eqx.field(static=True, default=False)
 
     def __len__(self) -> int:
         return len(self.x)
 
     def take(self, rows: Any) -> "Gram":
         """The principal submatrix on `rows`."""
-        return Gram(self.kernel, self.x[rows], None if self.roots is None else self.roots[rows])
+        roots = None if self.roots is None else self.roots[rows]
+        return Gram(self.kernel, self.x[rows], roots, self.centred)
 
     def against(self, other: "Gram") -> Float[Array, "n m"]:
         """The block with this one's rows and the other's columns."""
-        block = self.kernel(self.x, other.x)
+        if other.centred:
+            pairs = Pairs(self.x, None if other.x is self.x else other.x, centred=True)
+            block = for_evaluation(self.kernel, self.x.dtype)._evaluate(pairs)
+        else:
+            block = self.kernel(self.x, other.x)
         if self.roots is None or other.roots is None:
             return block
         return block * (self.roots[:, None] * other.roots[None, :])
@@ -47,7 +56,7 @@ class Gram(eqx.Module):
         """A tile, with zeros in rows that are not fresh. `leading` picks from a stack."""
         roots = jnp.ones(self.x.shape[:-1], self.x.dtype) if self.roots is None else self.roots
         rows, columns = (
-            Gram(self.kernel, band.of(self.x, *leading), band.only(band.of(roots, *leading)))
+            replace(self, x=band.of(self.x, *leading), roots=band.only(band.of(roots, *leading)))
             for band in (i, j)
         )
         # A row's distance to its copy need not round to 0, and a rough kernel magnifies that.

@@ -21,11 +21,13 @@ _UNROLLED = 16  # Terms of the L1 distance that are added in one pass over memor
 class Pairs:
     """Two sets of rows, with the matrices that the terms of a kernel share.
 
-    `y` is None where the rows are paired with themselves.
+    `y` is None where the rows are paired with themselves. `centred` rows have no offset to remove.
     """
 
-    def __init__(self, x: Float[Array, "n d"], y: Float[Array, "m d"] | None) -> None:
-        self.x, self.y = x, y
+    def __init__(
+        self, x: Float[Array, "n d"], y: Float[Array, "m d"] | None, centred: bool = False
+    ) -> None:
+        self.x, self.y, self.centred = x, y, centred
         self.other = x if y is None else y
         self._subsets: dict[tuple[int, ...], Pairs] = {}
 
@@ -47,7 +49,7 @@ class Pairs:
         may round it differently at each use.
         """
         anchor = lax.stop_gradient(self.other[:1].sum(axis=0, keepdims=True))
-        return self.map(lambda rows: rows - anchor)
+        return self if self.centred else self.map(lambda rows: rows - anchor)
 
     @cached_property
     def dots(self) -> Float[Array, "n m"]:
@@ -56,7 +58,8 @@ class Pairs:
     @cached_property
     def squared(self) -> Float[Array, "n m"]:
         pairs = self.anchored
-        if self.x.shape[1] > _NARROW:  # The product cancels least about the mean.
+        if self.x.shape[1] > _NARROW and not self.centred:
+            # The product cancels least about the mean.
             mean = lax.stop_gradient(pairs.other.mean(axis=0, keepdims=True))
             pairs = pairs.map(lambda rows: rows - mean)
         return _squared(pairs.x, pairs.y)

@@ -152,6 +152,7 @@ class Deflated(Solver):
     thin: ClassVar[bool] = True
     rank: int = eqx.field(static=True)
     tiling: Tiling = dataclasses.field(default_factory=Tiling)
+    masked: bool = eqx.field(static=True, default=True)  # Whether some rows may have no weight.
 
     def work(self, task: Task) -> float:
         """Its `cost`, which depends on the rank."""
@@ -171,9 +172,10 @@ class Deflated(Solver):
         # Any basis near the leading eigenvectors will do, so it is a constant: its own slope would
         # be mostly rounding. Columns that interpolate between landmarks are well conditioned.
         fixed = constant(gram)
-        landmarks = Nystrom(self.rank).support(fixed)
-        root = whitening(fixed.kernel(landmarks))
-        basis = fixed.weighted(matmul(fixed.kernel(fixed.x, landmarks), matmul(root, root.T)))
+        landmarks = Nystrom(self.rank).support(fixed if self.masked else Gram(gram.kernel, fixed.x))
+        sample = dataclasses.replace(fixed, x=landmarks, roots=None)
+        root = whitening(sample.matrix())
+        basis = fixed.weighted(matmul(fixed.against(sample), matmul(root, root.T)))
         both = gram.product(jnp.hstack([basis, probes(gram)]), self.tiling)
         return Sketch(gram, basis, both[:, :-PROBES], both[:, -PROBES:])
 

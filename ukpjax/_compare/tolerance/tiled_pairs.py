@@ -59,9 +59,9 @@ def tiled_table(
         for some, top, level in zip(members.values(), tops, levels, strict=True):
             bar.update(sum(map(count_of, jax.block_until_ready(groups[-1:]))))
             grams, shapes = _scaled(whole.among(some), whole.dtype)  # Runs as the next compiles.
-            group = _decomposed(
-                whole.route, grams, shapes, max(top), level, whole.relative, tilings[0]
-            )
+            solver = Deflated(max(top), tilings[0], masked=whole.mask is not None)
+            route = dataclasses.replace(whole.route, solver=solver)
+            group = _decomposed(route, grams, shapes, level, whole.relative)
             groups.append(group._replace(split=group.split._replace(gram=grams)))
         settings = whole.route, groups, levels, order, m
         sums = on_threads(partial(_swept, *settings), tilings[1:])
@@ -98,9 +98,7 @@ def _scaled(part: Comparison, dtype: Any) -> tuple[Gram, Shape]:
 
 
 @partial(compiled, hurried=True)
-def _decomposed(
-    route: Route, grams: Gram, shapes: Shape, rank: int, level: Any, relative: bool, tiling: Tiling
-) -> _Group:
+def _decomposed(route: Any, grams: Gram, shapes: Shape, level: Any, relative: bool) -> _Group:
     """The group, without its `grams`, which a program would copy to return."""
 
     def one(route: Route, gram: Gram, shape: Shape) -> _Group:
@@ -115,11 +113,10 @@ def _decomposed(
         return _Group(split._replace(gram=None), smoothed.swapaxes(0, 1), health, outline)
 
     def each(route: Route, grams: Gram, shapes: Shape) -> _Group:
-        route = dataclasses.replace(route, solver=Deflated(rank, tiling))
         _, n, width = grams.x.shape
-        return batch_map(partial(one, route), grams, shapes, entries=n * (rank + width))
+        return batch_map(partial(one, route), grams, shapes, entries=n * (max(level) + width))
 
-    return replicated(each, tiling.mesh, route, grams, shapes)
+    return replicated(each, route.solver.tiling.mesh, route, grams, shapes)
 
 
 def _outline(h: Deflation) -> tuple[Float[Array, " n"], Float[Array, ""]]:
