@@ -34,6 +34,11 @@ def test_a_table_newest_first_with_gaps_is_forecast_by_date(ukp):
         ({"Year": MONTHS.year, "Month": MONTHS.strftime("%b")}, "2018-01-01"),
         ({"Date": (MONTHS - pd.Timestamp("1899-12-30")).days}, "2018-01-01"),
         ({"": MONTHS.strftime("%B %Y")}, "2018-01-01"),
+        ({"Año": MONTHS.year, "Mes": MONTHS.month}, "2018-01-01"),
+        ({"Year": MONTHS.year, "Period": MONTHS.strftime("M%m")}, "2018-01-01"),
+        ({"time": (MONTHS - pd.Timestamp("1970")) // pd.Timedelta("1s")}, "2018-01-01"),
+        ({"Quarter": [f"{2000 + i // 4}-{i % 4 + 1}" for i in CLOCK]}, "2009-01-01"),
+        ({"shop": "Oslo", "Anno": 1900 + CLOCK}, "1936"),
         ({"x": CLOCK / 10}, "3.6"),
         ({"année": 1900 + CLOCK}, "1936"),
         ({"time": np.round(2015 + CLOCK / 12, 3)}, "2018.000"),
@@ -66,6 +71,16 @@ def test_irregular_times_go_on_by_their_usual_gap_or_by_the_last_rows(ukp):
         result = pd.read_csv(io.StringIO(ukp("forecast level.csv --steps 3").out))
         np.testing.assert_allclose(result["mean"], 10 * np.sin(result["t"] * np.pi / 6), atol=2)
         assert np.allclose(result["t"], times[81:]) == (rows is table)
+
+
+def test_an_empty_line_among_single_values_is_refused(ukp):
+    Path("sales.csv").write_text("\n".join(["sales", *map(str, SALES[:9]), "", "60", "61"]))
+    assert "line 11 is empty" in ukp("forecast sales.csv", status=1).err
+
+
+def test_an_error_in_the_first_row_is_named(ukp):
+    TABLE[["month"]].assign(sales=["#DIV/0!", *SALES[1:]]).to_csv("sales.csv", index=False)
+    assert "line 2, column 'sales': '#DIV/0!'" in ukp("forecast sales.csv", status=1).err
 
 
 def test_a_slip_is_named_unless_it_is_kept(ukp):
@@ -115,6 +130,10 @@ def test_years_or_else_steps_label_the_rows(ukp):
         (TABLE.assign(t=CLOCK), "--time t --inputs t", "--time and an input"),
         (TABLE.assign(month=MONTHS.strftime("%d/%m/%Y"))[:12], "", "--date-order"),
         (TABLE.assign(sales=TABLE["sales"].where(CLOCK % 2 == 0)), "", "too few successive"),
+        (TABLE.assign(month=MONTHS.strftime("%y%m")), "", "seems to pack a year"),
+        (TABLE.assign(month=2000.1 + CLOCK // 4 + CLOCK % 4 / 10), "", "seems to pack a year"),
+        (pd.DataFrame({"n": 84 - CLOCK, "sales": SALES}), "", "name it with --time"),
+        (pd.DataFrame([SALES] * 9, columns=MONTHS.strftime("%Y-%m")), "", "Transpose it"),
         (TABLE[:5], "", "too few"),
         (TABLE, "--figure sales.doc", "end its name in .png"),
         (TABLE, "-o sales.csv", "would be overwritten"),

@@ -1,13 +1,14 @@
 """Which labels or columns of a table are its times, for the library and the command alike."""
 
 import datetime
+import itertools
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
-from ukpjax._door.calendars import Times, calendar_of, indexed, instants, wall, zone_of
+from ukpjax._door.calendars import Times, calendar_of, indexed, instants, usual_gap, wall, zone_of
 from ukpjax._door.columns import Column, from_series
 from ukpjax._door.spellings import MONTH, are_years, from_numbers, from_text, year_first
 from ukpjax._door.tables import Table
@@ -32,9 +33,7 @@ def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Ta
     among the `variables`."""
     names = table.names if table.names and table.width > 1 else ()
     columns = {
-        title: table.read(i)
-        for i, title in enumerate(names)
-        if title not in variables and (is_heading(title) or table.matrix is None) and table.kind(i)
+        t: table.read(i) for i, t in enumerate(names) if t not in variables and table.kind(i)
     }
     times, used = times_among(columns, name, index=index_times(table.index, name))
     if used and (kept := [i for i, title in enumerate(names) if title not in used]):
@@ -80,9 +79,16 @@ def as_times(column: Column, heading: str, name: str, order: str | None = None) 
         return indexed(values, title).tz_localize("UTC").tz_convert(column.zone)
     if column.kind == "number":
         values = from_numbers(values.astype(np.float64), heading)
+        if HEADING.fullmatch(heading) and values.dtype.kind == "f" and _is_packed(values):
+            raise ValueError(
+                f"{values[0]:.10g}, under {heading!r} in `{name}`, seems to pack a year with a "
+                "part of it. Write the dates as 2024-03-31, 2024-W13 or 2024Q1."
+            )
     if column.kind != "text":
         return indexed(values, title)
     cells = ["" if cell is None else str(cell).strip() for cell in values]
+    if _part(heading) == "quarter":
+        cells = [re.sub(r"^(\d{4})[-/]([1-4])$", r"\1Q\2", cell) for cell in cells]
     sample = [*filter(None, cells)][:50]
     if 2 * sum(bool(year_first(cell, "dmy")) for cell in sample) > len(sample):
         return _spelled(cells, name, order).rename(title)
@@ -102,6 +108,15 @@ def as_times(column: Column, heading: str, name: str, order: str | None = None) 
     return None
 
 
+def check_upright(headings: Sequence[str], name: str) -> None:
+    """Refuse a table whose columns are headed by times."""
+    years = all(h.isdigit() for h in headings) and _counts(numbers := np.array(headings, float))
+    if (years and are_years(numbers)) or (
+        headings[3:] and all(year_first(h, "dmy") for h in headings)
+    ):
+        raise ValueError(f"`{name}` has times such as {headings[0]!r} as columns. Transpose it.")
+
+
 def in_order(times: Times, name: str) -> np.ndarray:
     """The rows, oldest first. Of an hour that local clocks showed twice, one pass is kept."""
     if len(missing := np.flatnonzero(times.isna())):
@@ -115,6 +130,15 @@ def in_order(times: Times, name: str) -> np.ndarray:
             "one date, or pass separate runs as a list."
         )
     return np.delete(order, repeats)
+
+
+def _is_packed(values: np.ndarray) -> bool:
+    """Whether they count in turn, but carry as quarters, weeks or days do: 202352, 202401."""
+    for scale, base, most in (1, 10, 4), (10, 10, 4), (1, 100, 53), (100, 100, 53), (1, 1000, 366):
+        high, low = np.divmod(counts := np.unique(values * scale).round(6), base)
+        if 0 < high[0] < high[-1] and 0 < low.min() <= low.max() <= most:
+            return usual_gap(np.diff(counts)) == 1 and counts[0] > 1000
+    return False
 
 
 def _went_back(values: np.ndarray, twice: np.ndarray) -> bool:
@@ -169,10 +193,12 @@ def _with_offsets(utc: np.ndarray, shown: np.ndarray) -> Times:
 
 def _among(columns: dict[str, Column], name: str, order: str | None) -> Found:
     """The only column of dates; else a year and its parts; else numbers under such a heading."""
+    parts = _parts(columns)
+    year = [title for title, values in parts.values() if are_years(values) and _counts(values)]
     found = [
         times
         for title, column in columns.items()
-        if (column.kind in ("date", "text") or HEADING.fullmatch(title))
+        if (column.kind in ("date", "text") or HEADING.fullmatch(title) or title in year)
         and (times := as_times(column, title, name, order)) is not None
     ]
     dated = [times for times in found if times.dtype.kind in "MO"]
@@ -181,7 +207,6 @@ def _among(columns: dict[str, Column], name: str, order: str | None) -> Found:
             f"Any of {[times.name for times in dated]} could order the rows of `{name}`. Drop the "
             "others. Name one with --time, if you use the command."
         )
-    parts = {_part(t): (t, v) for t, c in columns.items() if (v := _numbers(c)) is not None}
     times, used = (dated[0], [dated[0].name or ""]) if dated else _assembled(parts)
     if times is None:
         times = max(filter(_orders_rows, found), key=lambda own: own.nunique(), default=None)
@@ -194,6 +219,23 @@ def _among(columns: dict[str, Column], name: str, order: str | None) -> Found:
     for title, values in hours[:1] or [(t, v.astype(unit)) for t, v, unit in units]:
         times, used = times + values, [*used, title]
     return times, used
+
+
+def _parts(columns: dict[str, Column]) -> dict[Any, tuple[str, Any]]:
+    """The heading and numbers of each part of a date. Under any heading, years are known by their
+    size, and months or quarters by counting along with them."""
+    numbers = {t: v for t, column in columns.items() if (v := _numbers(column)) is not None}
+    parts = {_part(title): (title, values) for title, values in numbers.items() if _part(title)}
+    for year in [pair for pair in numbers.items() if are_years(pair[1])]:
+        for (title, values), count in itertools.product(numbers.items(), (12, 4)):
+            if values.max() == count and _counts(count * year[1] + values) and np.ptp(year[1]):
+                return {"year": year, "month" if count == 12 else "quarter": (title, values)}
+        parts = {"year": year} | parts if _counts(year[1]) else parts
+    return parts
+
+
+def _counts(values: np.ndarray) -> bool:
+    return len(values) > 3 and {*np.diff(values)} in ({1}, {-1})
 
 
 def _orders_rows(times: Times) -> bool:

@@ -6,7 +6,7 @@ import numpy as np
 
 from ukpjax._door.arrays import AnyArray, as_floats, check_finite, is_concrete, opened
 from ukpjax._door.calendars import Times, are_alike, instants, kind_of
-from ukpjax._door.dates import in_order, is_heading, split_dates
+from ukpjax._door.dates import in_order, split_dates
 from ukpjax._door.schema import Schema, precision_of
 from ukpjax._door.tables import Table
 
@@ -27,7 +27,7 @@ def described_inputs(
         # Numbers stay inputs, an hour or a month too, unless they tell the series' own times.
         numbers = {n for i, n in enumerate(source.names or ()) if source.kind(i) == "number"}
         table, own = split_dates(source, "inputs", numbers)
-        if own is None and times is not None and any(map(is_heading, numbers)):
+        if own is None and times is not None:
             other, own = split_dates(source, "inputs", ())
             table, own = (
                 (other, own) if own is not None and own.name == times.name else (table, None)

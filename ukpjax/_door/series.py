@@ -18,7 +18,7 @@ from ukpjax._door.calendars import (
     usual_gap,
     wall,
 )
-from ukpjax._door.dates import as_times, in_order, split_dates
+from ukpjax._door.dates import as_times, check_upright, in_order, split_dates
 from ukpjax._door.inputs import described_inputs
 from ukpjax._door.notices import warn
 from ukpjax._door.schema import Schema, precision_of
@@ -29,63 +29,35 @@ TIMED = ("dates", "numbers")  # The clocks of a series whose gaps are part of it
 
 
 class Reading(NamedTuple):
-    """What a forecaster asks of a series.
+    """What a forecaster asks of a series."""
 
-    Attributes:
-        gappy: Whether values may be missing. A date that is skipped then becomes a row of NaN.
-        robust: Whether a lone slip is set aside.
-        local: Whether hours are those of the local clock, where it changes.
-        timed: Whether its dates are its `times`, even if they keep to a calendar.
-        schema: That of the training series, which a history must match.
-        input_schema: That of the training inputs.
-        bars: Those that `slips` gave for the training series.
-        last: How many rows are read; by default all.
-        fewest: How many it must have.
-        steps: How many rows will be forecast.
-        labelled: Whether the result will show their times, which may then be left to us.
-    """
-
-    gappy: bool = False
-    robust: bool = False
-    local: bool = True
-    timed: bool = False
-    schema: Schema | None = None
+    gappy: bool = False  # Values may be missing, and a skipped date becomes a row of NaN.
+    robust: bool = False  # A lone slip is set aside.
+    local: bool = True  # Hours are those of the local clock, where it changes.
+    timed: bool = False  # Its dates are its `times`, even if they keep to a calendar.
+    schema: Schema | None = None  # These three are the training series', for a history.
     input_schema: Schema | None = None
     bars: np.ndarray | None = None
-    last: int | None = None
-    fewest: int = 1
-    steps: int = 0
-    labelled: bool = False
+    last: int | None = None  # How many rows are read; by default all.
+    fewest: int = 1  # How many it must have.
+    steps: int = 0  # How many will be forecast.
+    labelled: bool = False  # The result will show their times, which may then be left to us.
 
 
 class Series(NamedTuple):
-    """Runs of one length. A shorter one begins with rows of NaN.
+    """Runs of one length, oldest row first. A shorter one begins with rows of NaN."""
 
-    Attributes:
-        stack: (runs, length, d), oldest row first; float64 NumPy unless it is traced.
-        stacked: Whether it came as several runs.
-        gaps: The differences of `times`, (runs, length + steps − 1), in days if they are dates.
-        schema: Its variables, and how its rows are spaced.
-        inputs: (runs, length + steps, k), where k may be 0.
-        input_schema: Their columns, if there are any.
-        picks: Which of those steps were asked for, (runs, asked).
-        cycles: The rows in a day, a week, a month and a year, as far as its times tell.
-        days: The day of each row and step, (runs, length + steps), if it has dates.
-        labels: The times of the first run's rows and of the steps asked for, if it has any.
-        bars: From `slips`, for a training series.
-    """
-
-    stack: AnyArray
-    stacked: bool
-    gaps: Any
-    schema: Schema
-    inputs: AnyArray
+    stack: AnyArray  # (runs, length, d); float64 NumPy unless it is traced.
+    stacked: bool  # Whether it came as several runs.
+    gaps: Any  # Of `times`, (runs, length + steps − 1), in days if they are dates.
+    schema: Schema  # Its variables, and how its rows are spaced.
+    inputs: AnyArray  # (runs, length + steps, k), where k may be 0.
     input_schema: Schema | None
-    picks: np.ndarray
-    cycles: tuple[float, ...]
-    days: np.ndarray | None = None
-    labels: Times = None
-    bars: np.ndarray | None = None
+    picks: np.ndarray  # Which of those steps were asked for, (runs, asked).
+    cycles: tuple[float, ...]  # The rows in a day, week, month and year, as far as times tell.
+    days: np.ndarray | None = None  # That of each row and step, (runs, length + steps).
+    labels: Times = None  # The times of the first run's rows and of the steps asked for.
+    bars: np.ndarray | None = None  # From `slips`.
 
     @property
     def known(self) -> AnyArray:
@@ -106,14 +78,7 @@ class Series(NamedTuple):
 def described_series(
     series: Any, name: str, how: Reading, *, times: Any = None, inputs: Any = None
 ) -> Series:
-    """`series` in the order of its dates, and on their calendar or with them as its `times`.
-
-    Args:
-        series: (length,), (length, d), (runs, length, d), or a list of runs of any lengths.
-        name: What messages call it.
-        times: Numbers or dates: one for each row, then for each step to forecast.
-        inputs: Likewise, a row of known values for each.
-    """
+    """`series` in the order of its dates, and on their calendar or with them as its `times`."""
     listed = isinstance(series, list | tuple) and bool(series) and is_concrete(series)
     shapes = {np.shape(run) for run in series} if listed else set()
     if listed and (len(shapes) > 1 or all(map(is_table, series))) and () not in shapes:
@@ -153,6 +118,8 @@ def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple
     source, own, schema = opened(series, name), None, how.schema
     if isinstance(source, Table):
         source, own = split_dates(source, name, schema.names or () if schema else ())
+        if own is None and schema is None:
+            check_upright(source.names or (), name)
         source = schema.matched(source, name) if schema and source.names else source
     values = as_floats(source, name)
     stack = _as_stack(values, name, how)

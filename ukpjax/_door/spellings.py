@@ -78,15 +78,14 @@ def from_numbers(values: np.ndarray, heading: str) -> np.ndarray:
         found = pd.to_datetime(text, format=_COMPACT[width], errors="coerce")
         if not found.hasnans:
             return found.to_numpy()
-    if _SERIAL.search(heading):  # A spreadsheet's days, or Unix time.
-        for unit, origin, least in (
-            ("D", "1899-12-30", 1e4),
-            ("s", "unix", 1e8),
-            ("ms", "unix", 1e11),
-        ):
-            if least < values.min() and values.max() < least * (8 if unit == "D" else 50):
-                found = pd.to_datetime(values, unit=unit, origin=origin)
-                return found.round("s" if unit == "D" else "us").to_numpy()
+    # A spreadsheet's days, or Unix time. Fewer seconds under "time" are just that.
+    for unit, least, most in ("D", 1e4, 8e4), ("s", 1e8, 5e9), ("ms", 1e11, 5e12):
+        named = _SERIAL.search(heading) or (unit != "D" and heading.lower() in ("time", "ts"))
+        if named and least < values.min() and values.max() < most:
+            found = pd.to_datetime(
+                values, unit=unit, origin="1899-12-30" if unit == "D" else "unix"
+            )
+            return found.round("s" if unit == "D" else "us").to_numpy()
     return values
 
 

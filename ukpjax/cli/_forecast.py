@@ -120,7 +120,11 @@ def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, str | None]
                 f"{table.path}: column {table.names[column]!r} holds text or dates, but targets "
                 "and inputs must be numbers. Give each category its own column of 0 and 1."
             )
-    frame, heading = table.read(targets + inputs, gaps=True), None
+    frame, heading = table.read(targets + inputs, gaps=True, lines=True), None
+    if len(table.names) == 1 and len({*(apart := np.diff(frame.index))}) > 1:
+        line = frame.index[apart.argmax()] + 1
+        raise ValueError(f"{table.path}: line {line} is empty. Write NA for a gap, or delete it.")
+    frame = frame.reset_index(drop=True)
     if times is not None:
         with _files.blamed(table.path):
             order = in_order(times, heading := times.name or "time")
@@ -133,17 +137,17 @@ def _times(table: Table, args: argparse.Namespace, free: list[int]) -> tuple[Any
     free = _options.named_columns(table, [args.time]) if args.time else free
     kinds = table.kinds(free) if free else {}
     text, first = [i for i in free if kinds[i] != "number"], min(table.names)
-    clocks = [i for i in free if args.time or i in (first, *text) or is_heading(table.names[i])]
+    whole = [i for i in free if all(map(str.isdigit, table.head[:, i]))]
+    clocks = [
+        i for i in free if args.time or i in (first, *text, *whole) or is_heading(table.names[i])
+    ]
     if not clocks or len(table.names) == 1:
         return None, []
     names = [table.names[i] or "date" * (i in text) for i in clocks]
+    numbers = [i for i in clocks if i not in text]
+    read = iter(table.read(numbers, gaps=True).to_numpy().T if numbers else ())
     columns = [
-        from_array(
-            np.array(table.labels(i), object)
-            if i in text
-            else table.read([i], gaps=True).to_numpy()[:, 0]
-        )
-        for i in clocks
+        from_array(np.array(table.labels(i), object) if i in text else next(read)) for i in clocks
     ]
     with _files.blamed(table.path):
         named = dict(zip(names, columns, strict=True))
@@ -155,11 +159,12 @@ def _times(table: Table, args: argparse.Namespace, free: list[int]) -> tuple[Any
     for i in clocks if times is None else []:
         cells = table.head[:, i]
         numbered = i in text and len({*cells}) > len(cells) / 2 and re.search(r"\d", cells[0])
-        if args.time or numbered or HEADING.fullmatch(table.names[i]):
+        backwards = i == first and i in whole and {*np.diff(cells.astype(float))} == {-1}
+        if args.time or numbered or backwards or HEADING.fullmatch(table.names[i]):
             raise ValueError(
                 f"{table.path}: column {table.names[i]!r} seems to hold times, such as "
-                f"{cells[0]!r}, but they give the rows no order. Write them as 2024-03-31, or "
-                "--drop it to take the rows as they come."
+                f"{cells[0]!r}, but they give the rows no order. Write them as 2024-03-31, name "
+                "it with --time, or --drop it to take the rows as they come."
             )
     return times, [i for i, name in zip(clocks, names, strict=True) if name in used]
 
