@@ -12,6 +12,7 @@ import ukpjax
 from experiments import Count, Output, Positive
 from experiments.bench import timing
 from experiments.bench.activations import random_layers
+from experiments.bench.processes import fresh_call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,15 +24,19 @@ class Config:
     lam: Positive = 1e-2
     grid: tuple[Positive, ...] = ()
     repeats: Count = 3
+    commits: tuple[str, ...] = ()
+
+
+def gram_over_n(x: np.ndarray) -> np.ndarray:
+    x = x - x.mean(axis=0)
+    x /= np.sqrt((x * x).sum(axis=1).mean())
+    half_norms = (x * x).sum(axis=1) / 2
+    return np.exp(x @ x.T - half_norms[:, None] - half_norms[None, :]) / len(x)
 
 
 def decompose(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The published step for one model, with LAPACK's fastest driver."""
-    x = x - x.mean(axis=0)
-    x /= np.sqrt((x * x).sum(axis=1).mean())
-    half_norms = (x * x).sum(axis=1) / 2
-    gram = np.exp(x @ x.T - half_norms[:, None] - half_norms[None, :]) / len(x)
-    return scipy.linalg.eigh(gram, driver="evd", overwrite_a=True, check_finite=False)
+    return scipy.linalg.eigh(gram_over_n(x), driver="evd", overwrite_a=True, check_finite=False)
 
 
 def compare_spectra(a: Any, b: Any, lam: np.ndarray) -> np.ndarray:
@@ -64,4 +69,8 @@ def run(config: Config, out: Output) -> dict[str, Any]:
             }
             title = f"All pairs of {config.models} × {config.rows} × {config.width}, {name}"
             results[name] = timing.compare(title, calls, repeats=config.repeats)
+    for commit in (None, *config.commits) if config.commits else ():
+        warm = fresh_call("pairwise", reps, lam=config.lam, commit=commit, repeats=5).warm
+        print(f"One λ, warm, in a new process, {commit or 'now'}: {warm:.2f} s", flush=True)
+        results[commit or "now"] = {"warm": warm}
     return results

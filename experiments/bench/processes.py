@@ -8,7 +8,7 @@ import sys
 import tempfile
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from experiments.shared.datasets import MissingData
 
@@ -50,3 +50,31 @@ def _check_out(commit: str, folder: str) -> None:
     if archive.returncode:
         raise MissingData(f"The baseline is commit {commit}, which this clone's history lacks.")
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+
+
+class Call(NamedTuple):
+    result: Any
+    first: float
+    warm: float
+    peak_bytes: int  # Of the whole process, in the first call.
+
+
+def fresh_call(
+    name: str, *arrays: Any, commit: str | None = None, repeats: int = 0, **options: Any
+) -> Call:
+    """`ukpjax.<name>(*arrays, **options)` in a new process, cold, and warm if `repeats`."""
+    return Call(*in_new_process(_timed_call, name, arrays, options, repeats, commit=commit))
+
+
+def _timed_call(name: str, arrays: Any, options: dict[str, Any], repeats: int) -> tuple[Any, ...]:
+    import numpy as np
+
+    import ukpjax
+    from experiments.bench import timing
+
+    def call() -> Any:
+        return np.asarray(getattr(ukpjax, name)(*arrays, **options))
+
+    result, first, peak = timing.once(call)
+    warm = timing.measure(call, repeats=repeats).warm if repeats else first
+    return result, first, warm, peak.total
