@@ -70,13 +70,18 @@ def _capability(device: Any) -> str:
 
 
 @contextlib.contextmanager
-def assuming(platform: str | None) -> Iterator[None]:
-    """Trace for this platform alone; with None, for whichever the program is lowered to."""
-    token = _platform.set(platform)
+def holding(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
+    """A scope in which `variable` has this value."""
+    token = variable.set(value)
     try:
-        yield
+        yield value
     finally:
-        _platform.reset(token)
+        variable.reset(token)
+
+
+def assuming(platform: str | None) -> contextlib.AbstractContextManager[Any]:
+    """Trace for this platform alone; with None, for whichever the program is lowered to."""
+    return holding(_platform, platform)
 
 
 def assumed_platform() -> str | None:

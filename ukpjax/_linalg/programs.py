@@ -1,12 +1,12 @@
 """Compile functions of pytrees, and keep a bounded number of the programs."""
 
-import contextlib
 import enum
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any, TypeVar
 
@@ -19,6 +19,7 @@ from ukpjax._linalg.devices import (
     assumed_platform,
     assuming,
     device_of,
+    holding,
     host_device,
     on_automatic_axes,
 )
@@ -38,6 +39,7 @@ class Effort(enum.Enum):
     TUNED = enum.auto()
 
 
+_HOST = (np.ndarray, np.generic)
 _latest: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
 _lock = threading.Lock()
 _calls: ContextVar[list[Any] | None] = ContextVar("calls", default=None)
@@ -111,27 +113,22 @@ def compiled(
     return call
 
 
-@contextlib.contextmanager
-def ahead() -> Iterator[None]:
+def ahead() -> AbstractContextManager[Any]:
     """In here a compiled call returns None, having begun to compile for the same call made later.
 
     XLA then compiles side by side, while this thread traces the next program or runs the first.
     """
-    token = _ahead.set(True)
-    try:
-        yield
-    finally:
-        _ahead.reset(token)
+    return holding(_ahead, True)
 
 
-@contextlib.contextmanager
-def compiling(effort: Effort) -> Iterator[None]:
+def compiling(effort: Effort) -> AbstractContextManager[Any]:
     """In here, `hurried` programs get this effort."""
-    token = _effort.set(effort)
-    try:
-        yield
-    finally:
-        _effort.reset(token)
+    return holding(_effort, effort)
+
+
+def recording() -> AbstractContextManager[list[tuple[Any, ...]]]:
+    """Collect `(function, args, kwargs, x64, device)` for each compiled call on concrete arrays."""
+    return holding(_calls, [])
 
 
 def is_plain() -> bool:
@@ -190,20 +187,6 @@ def without_derivative(error: type[Exception], message: str) -> Callable[[Any], 
         raise error(message)
 
     return identity
-
-
-@contextlib.contextmanager
-def recording() -> Iterator[list[tuple[Any, ...]]]:
-    """Collect `(function, args, kwargs, x64, device)` for each compiled call on concrete arrays."""
-    calls: list[Any] = []
-    token = _calls.set(calls)
-    try:
-        yield calls
-    finally:
-        _calls.reset(token)
-
-
-_HOST = (np.ndarray, np.generic)
 
 
 def is_readable(tree: Any) -> bool:

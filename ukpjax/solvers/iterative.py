@@ -5,11 +5,12 @@ The preconditioner is that of Frangella, Tropp and Udell (arXiv 2110.02820).
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Float
 
 from ukpjax._linalg.devices import check_memory, device_memory
@@ -108,14 +109,6 @@ class Iterative(Solver):
         return Conjugate(ridge, *shared, self)
 
 
-class _Step(NamedTuple):
-    x: Columns
-    residual: Columns
-    direction: Columns
-    energy: Float[Array, "1 k"]
-    taken: Array
-
-
 def conjugate_gradients(
     apply: Callable[[Columns], Columns],
     nearly: Callable[[Columns], Columns],
@@ -128,36 +121,19 @@ def conjugate_gradients(
     the steps start again from it for as long as doing so halves it.
     """
     size = column_sizes(b)
-    b = b / size
+    size *= jnp.maximum(jnp.linalg.norm(b / size, axis=0, keepdims=True), 1)
+    b = b / size  # The columns are solved as one system, in which each must count alike.
 
-    def dot(u: Columns, v: Columns) -> Array:
-        return (u * v).sum(axis=0, keepdims=True)
+    def curved(d: Columns) -> Columns:  # NaN where `A` is seen not to be positive definite.
+        image = lax.cond(d.any(), apply, jnp.zeros_like, d)  # `cg` starts with a pass on zeros.
+        return jnp.where((d * image).sum(axis=0, keepdims=True) >= 0, image, jnp.nan)
 
-    def excess(residual: Columns) -> Array:
-        return jnp.sqrt(dot(residual, residual) / jnp.maximum(dot(b, b), 1)) / tol
+    def restart(state: tuple[Columns, Columns, Array]) -> tuple[Columns, Columns, Array]:
+        x, before, _ = state
+        x += cg(curved, before, tol=0, atol=0.9 * tol, maxiter=MOST_STEPS, M=nearly)[0]
+        after = b - apply(x)
+        left, start = (jnp.linalg.norm(r, axis=0).max() for r in (after, before))
+        return x, after, (left > tol) & (2 * left < start)
 
-    def step(s: _Step) -> _Step:
-        smoothed, active = nearly(s.residual), excess(s.residual) > 0.9
-        energy = jnp.where(active, dot(s.residual, smoothed), 1)
-        direction = smoothed + energy / s.energy * s.direction
-        image = apply(direction)
-        curvature = dot(direction, image)
-        rate = jnp.where(active, energy / jnp.where(curvature > 0, curvature, jnp.nan), 0)
-        direction = jnp.where(active, direction, 0)
-        return _Step(
-            s.x + rate * direction, s.residual - rate * image, direction, energy, s.taken + 1
-        )
-
-    def run(state: tuple[_Step, Array]) -> tuple[_Step, Array]:
-        start = state[0]
-        end = lax.while_loop(
-            lambda s: (excess(s.residual) > 0.9).any() & (s.taken < MOST_STEPS), step, start
-        )
-        residual = b - apply(end.x)
-        going = (excess(residual) > 1) & (2 * excess(residual) < excess(start.residual))
-        return start._replace(x=end.x, residual=residual, taken=end.taken), going.any()
-
-    zeros = jnp.zeros_like(b)
-    first = _Step(zeros, b, zeros, jnp.ones_like(size), jnp.zeros((), jnp.int32))
-    last = lax.while_loop(lambda state: state[1], run, (first, jnp.array(True)))[0]
-    return jnp.where(excess(last.residual) <= 1, last.x * size, jnp.nan)
+    x, residual, _ = lax.while_loop(lambda s: s[2], restart, (0 * b, b, jnp.array(True)))
+    return jnp.where(jnp.linalg.norm(residual, axis=0, keepdims=True) <= tol, x * size, jnp.nan)
