@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from ukpjax._door.columns import TIMES, Column, counted
 from ukpjax._door.tables import Table, array_table, as_table
@@ -19,13 +20,10 @@ AnyArray = jax.Array | np.ndarray
 
 def is_concrete(*trees: Any) -> bool:
     """Whether this process can read every array in `trees`, so that values can be checked."""
-    return not any(
-        isinstance(leaf, jax.core.Tracer)
-        or (
-            isinstance(leaf, jax.Array)
-            and not (leaf.is_fully_addressable or leaf.is_fully_replicated)
-        )
-        for leaf in jax.tree.leaves(trees)
+    arrays = (leaf for leaf in jax.tree.leaves(trees) if isinstance(leaf, jax.Array | Tracer))
+    return all(
+        not isinstance(a, Tracer) and (a.is_fully_addressable or a.is_fully_replicated)
+        for a in arrays
     )
 
 
@@ -36,8 +34,6 @@ def fetched(tree: Any) -> Any:
 
 def opened(x: Any, name: str) -> AnyArray | Table:
     """An array of real numbers, with NaN where it was masked; or a table, if it may hold more."""
-    if isinstance(x, Table):
-        return x
     if (table := as_table(x)) is not None:
         return table
     if hasattr(x, "detach"):
@@ -55,10 +51,7 @@ def opened(x: Any, name: str) -> AnyArray | Table:
 
 
 def as_floats(x: Any, name: str) -> AnyArray:
-    """`x` in float32 or float64, with NaN for what is missing or masked.
-
-    Host data stays on the host, where float64 survives.
-    """
+    """`x` in float32 or float64, with NaN for gaps. Host data stays where float64 survives."""
     x = opened(x, name)
     if not isinstance(x, Table):
         return _widened(x)
@@ -141,9 +134,7 @@ def _widened(x: Any) -> Any:
 
 def _check_real(x: AnyArray, name: str, where: str = "") -> None:
     if jnp.issubdtype(x.dtype, jnp.complexfloating):
-        raise TypeError(
-            f"`{name}` is complex{where}. Pass real and imaginary parts as separate columns."
-        )
+        raise TypeError(f"`{name}` is complex{where}. Pass real and imaginary parts as columns.")
 
 
 def _on_host(x: Any, name: str) -> np.ndarray:
@@ -211,7 +202,7 @@ def check_finite(
             found = jax.device_get(program(x, keep))
     count, row, column = found.tolist()
     if count:
-        table = source if isinstance(source, Table) else as_table(source) or array_table(x)
+        table = as_table(source) or array_table(x)
         masked = isinstance(source, np.ma.MaskedArray) and not missing
         masked = masked and np.ma.getmaskarray(source).reshape(x.shape)[row, column]
         what = "masked entries" if masked else "infinity" if missing else "NaN or infinity"

@@ -9,19 +9,12 @@ TIMES = ("date", "duration")
 
 
 class Column(NamedTuple):
-    """Numbers, dates, durations or text, with NaN, NaT or None for a missing value.
+    """Numbers, dates, durations or text, with NaN, NaT or None for a missing value."""
 
-    Attributes:
-        values: Text has the dtype object. Dates with a time zone are in UTC.
-        zone: The time zone of dates that have one.
-        wall: What the clocks in that zone showed.
-        levels: For a column declared categorical, its order, which is empty if it has none.
-    """
-
-    values: np.ndarray
+    values: np.ndarray  # Text has the dtype object. Dates with a time zone are in UTC.
     zone: str | None = None
-    wall: np.ndarray | None = None
-    levels: tuple[Any, ...] | None = None
+    wall: np.ndarray | None = None  # What the clocks in that zone showed.
+    levels: tuple[Any, ...] | None = None  # If declared categorical: their order, or () for none.
 
     @property
     def kind(self) -> str:
@@ -31,11 +24,6 @@ class Column(NamedTuple):
     @property
     def missing(self) -> np.ndarray:
         return np.equal(self.values, np.array(None)) | (self.values != self.values)
-
-    def at(self, rows: Any) -> "Column":
-        """Some of the rows."""
-        wall = None if self.wall is None else self.wall[rows]
-        return self._replace(values=self.values[rows], wall=wall)
 
 
 def counted(values: np.ndarray, unit: Any = "D") -> np.ndarray:
@@ -75,8 +63,7 @@ def from_array(array: np.ndarray) -> Column:
     if values.dtype == object and set(map(type, values)) <= {float, int, bool}:
         values = values.astype(np.float64)
     if values.dtype.kind in "OSUT":
-        cells = zip(values.tolist(), hidden, strict=True)
-        return _from_objects([None if out or _is_missing(cell) else cell for cell, out in cells])
+        return _from_objects(values.astype(object), hidden)
     if values.dtype.kind in "Mm":
         if np.datetime_data(values.dtype)[0] in ("Y", "M", "W"):
             values = values.astype(f"{values.dtype.kind}8[s]")
@@ -84,13 +71,11 @@ def from_array(array: np.ndarray) -> Column:
     return Column(np.where(hidden, np.nan, values) if hidden.any() else values)
 
 
-def _is_missing(cell: Any) -> bool:
-    if cell is None or type(cell).__name__ in ("NAType", "NaTType", "MaskedConstant"):
-        return True
-    return isinstance(cell, float | np.generic) and bool(cell != cell)
+def _from_objects(values: np.ndarray, hidden: np.ndarray) -> Column:
+    import pandas as pd
 
-
-def _from_objects(cells: list[Any]) -> Column:
+    hidden = hidden | pd.isna(values) | np.array([cell is np.ma.masked for cell in values], bool)
+    cells = np.where(hidden, np.array(None), values).tolist()
     cells = [cell.to_timestamp() if hasattr(cell, "to_timestamp") else cell for cell in cells]
     present = [cell for cell in cells if cell is not None]
 

@@ -1,4 +1,4 @@
-"""Checks on the settings that users pass."""
+"""Checks on the settings that users pass. A traced value passes, since it cannot be read."""
 
 import numbers
 from collections.abc import Collection
@@ -12,7 +12,6 @@ from ukpjax._door.arrays import as_floats, is_concrete
 
 
 def check_positive(value: Any, name: str) -> None:
-    """Refuse a concrete scalar or array with an entry that is not positive and finite."""
     if is_concrete(value):
         array = np.asarray(as_floats(value, name))
         if not (np.isfinite(array) & (array > 0)).all():
@@ -20,13 +19,11 @@ def check_positive(value: Any, name: str) -> None:
 
 
 def check_not_negative(value: Any, name: str) -> None:
-    """Refuse a concrete `value` that is negative, NaN or infinite."""
     if is_concrete(value) and not np.all((np.asarray(value) >= 0) & np.isfinite(value)):
         raise ValueError(f"`{name}` must be zero or positive, and finite; got {value}.")
 
 
 def check_count(value: Any, name: str, minimum: int = 1) -> None:
-    """Refuse anything but a whole number of at least `minimum`."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"`{name}` must be a whole number (static under jit), but is {value!r}.")
     if int(value) < minimum:
@@ -34,7 +31,6 @@ def check_count(value: Any, name: str, minimum: int = 1) -> None:
 
 
 def check_fraction(value: Any, name: str) -> None:
-    """Refuse anything but a plain number strictly between 0 and 1."""
     if not isinstance(value, numbers.Real):
         raise TypeError(f"`{name}` must be a plain number (static under jit), but is {value!r}.")
     if not 0 < float(value) < 1:
@@ -42,17 +38,13 @@ def check_fraction(value: Any, name: str) -> None:
 
 
 def check_choice(value: Any, name: str, choices: Collection[str]) -> None:
-    """Refuse an option that is not among `choices`."""
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}, not {value!r}.")
 
 
 def check_key(key: Any) -> None:
-    """Refuse a seed, or anything else, in place of a random key."""
-    dtype = getattr(key, "dtype", None)
-    if dtype is None or not (
-        dtype == np.uint32 or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
-    ):
+    dtype = getattr(key, "dtype", object)
+    if not (dtype == np.uint32 or jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)):
         raise TypeError(f"`key` is {key!r}. Pass a random key, such as `jax.random.key(0)`.")
 
 
@@ -62,19 +54,16 @@ def host_rng(key: Any) -> np.random.Generator:
 
 
 def check_one_lam(lam: Any) -> None:
-    """Refuse a grid of λ where the result must be a scalar."""
     if np.ndim(lam):
         raise ValueError("`lam` must be one number in a loss. Add up one call for each value.")
 
 
 def check_loss(loss: Any, name: str = "loss") -> None:
-    """Refuse a loss's name in place of the function."""
     if not callable(loss):
         raise TypeError(f"`{name}` is {loss!r}. Pass a function, such as `ukpjax.losses.rho`.")
 
 
 def check_mesh(mesh: Any) -> None:
-    """Refuse anything but a mesh or None."""
     if mesh is not None and not isinstance(mesh, Mesh):
         raise TypeError(
             f"`mesh` is a {type(mesh).__name__}. Pass a `jax.sharding.Mesh`, such as "
@@ -83,7 +72,6 @@ def check_mesh(mesh: Any) -> None:
 
 
 def check_running(memory_limit: Any, mesh: Any) -> None:
-    """Refuse a bad limit or mesh."""
     check_mesh(mesh)
     if memory_limit is not None:
         check_positive(memory_limit, "memory_limit")

@@ -48,7 +48,14 @@ def checked_rows(named: Named, mask: Any) -> tuple[dict[str, AnyArray], AnyArray
             )
     if len(a) < 2:
         raise ValueError(f"`{first}` has {len(a)} rows. Pass at least 2: one for each input.")
-    keep = None if keep is None else _checked_mask(keep, len(a))
+    if keep is not None:
+        if keep.size != len(a) or not keep.ndim:
+            raise ValueError(
+                f"`mask` has shape {keep.shape}. Pass one entry per row, ({len(a)},), or per token "
+                "of a (batch, tokens, width) array."
+            )
+        if is_concrete(keep := keep.reshape(len(a))) and keep.sum() < 2:
+            raise ValueError(f"`mask` keeps {keep.sum()} rows. Keep at least 2.")
     for name, x in rows.items():
         check_finite(x, name, keep, source=named[name])
     return rows, keep
@@ -86,18 +93,6 @@ def group_numbers(groups: Any, named: Named, keep: np.ndarray) -> np.ndarray | N
         raise ValueError(f"`groups` has shape {names.shape}. Pass one entry per row: {keep.shape}.")
     seen: dict[Any, int] = {}
     return np.array([seen.setdefault(name, len(seen)) for name in names[keep].tolist()])
-
-
-def _checked_mask(keep: AnyArray, n: int) -> AnyArray:
-    if keep.size != n or not keep.ndim:
-        raise ValueError(
-            f"`mask` has shape {keep.shape}. Pass one entry per row, ({n},), or per token of a "
-            "(batch, tokens, width) array."
-        )
-    keep = keep.reshape(n)
-    if is_concrete(keep) and keep.sum() < 2:
-        raise ValueError(f"`mask` keeps {keep.sum()} rows. Keep at least 2.")
-    return keep
 
 
 def as_mask(mask: Any) -> AnyArray:

@@ -32,24 +32,16 @@ _FLOATS = ("float16", "bfloat16", "float32")
 class Schema(Portable):
     """The columns of a table. Each tuple has one entry for each column.
 
-    Attributes:
-        names: As text; None if the columns had no names.
-        kinds: "number", "category", "date" or "duration". A date is read as days since 1970 in
-            UTC, and a duration in days.
-        categories: The levels that were seen. A level is read as its position here, and an unseen
-            one as their count.
-        zones: The time zone of dates that had one, else None.
-        precisions: The float type to whose precision the values were known.
-        clock: For a series, how its rows were spaced: "dates" or "numbers" if it had `times`,
-            else the `Calendar.clock` of its dates, else None.
+    A date is read as days since 1970 in UTC, and a duration in days. A level is read as its
+    position among the `categories`, and an unseen one as their count.
     """
 
     names: tuple[str, ...] | None
-    kinds: tuple[str, ...]
+    kinds: tuple[str, ...]  # "number", "category", "date" or "duration".
     categories: tuple[tuple[str | float, ...], ...]
     zones: tuple[str | None, ...]
-    precisions: tuple[str, ...]
-    clock: str | None = None
+    precisions: tuple[str, ...]  # The float type to whose precision the values were known.
+    clock: str | None = None  # Of a series: "dates" or "numbers" for `times`, or its calendar's.
 
     @classmethod
     def numeric(
@@ -90,9 +82,8 @@ class Schema(Portable):
         if not numeric and not is_concrete(table):
             raise TypeError(f"`{name}` is traced, so it can hold no categories or dates.")
         if isinstance(table, Table) or not numeric:
-            x = table = self.matched(
-                table if isinstance(table, Table) else array_table(table), name
-            )
+            whole = table if isinstance(table, Table) else array_table(table)
+            x = table = self.matched(whole, name)
         rows: AnyArray
         if isinstance(table, Table) and not (numeric and table.matrix is not None):
             rows = self._encoded([table.column(i, name) for i in range(self.width)], table, name)
@@ -137,8 +128,7 @@ class Schema(Portable):
             )
 
     def _encoded(self, columns: Sequence[Column], table: Table, name: str) -> np.ndarray:
-        encoded = [self._numbers(column, table, i, name) for i, column in enumerate(columns)]
-        return side_by_side(encoded)
+        return side_by_side([self._numbers(own, table, i, name) for i, own in enumerate(columns)])
 
     def _numbers(self, column: Column, table: Table, i: int, name: str) -> np.ndarray:
         kind, levels = self.kinds[i], self.categories[i]
@@ -173,14 +163,7 @@ def described(
 ) -> tuple[AnyArray, Schema]:
     """`x` as a float matrix with one row per input, and the description of its columns.
 
-    Text, dates and missing values are refused with their column and row, unless asked for:
-
-    Args:
-        x: An array, tensor, frame or series.
-        name: What messages call it.
-        categories: Read text and categorical columns as codes.
-        dates: Read dates and durations as days.
-        missing: Read missing and masked values as NaN.
+    Text, dates and missing values are refused with their column and row, unless asked for.
     """
     table = opened(x, name)
     if not (isinstance(table, Table) and table.matrix is None and table.width and table.shape):

@@ -11,21 +11,13 @@ _LIBRARIES = {"pandas", "polars", "pyarrow", "narwhals", "modin", "cudf"}
 
 
 class Table(NamedTuple):
-    """A table whose columns are converted on demand, so that unused ones may hold anything.
+    """A table whose columns are converted on demand, so that unused ones may hold anything."""
 
-    Attributes:
-        names: The columns' names as text; None for an array or a series without a name.
-        shape: (rows, columns), or (rows,) for a series.
-        read: Gives the column at a position.
-        index: The row labels of a pandas object.
-        matrix: All the values at once, if they are numbers of one NumPy dtype.
-    """
-
-    names: tuple[str, ...] | None
-    shape: tuple[int, ...]
+    names: tuple[str, ...] | None  # None for an array, or a series without a name.
+    shape: tuple[int, ...]  # (rows,) for a series.
     read: Callable[[int], Column]
-    index: Any = None
-    matrix: np.ndarray | None = None
+    index: Any = None  # The row labels of a pandas object.
+    matrix: np.ndarray | None = None  # All the values, if they are numbers of one NumPy dtype.
 
     @property
     def width(self) -> int:
@@ -49,13 +41,10 @@ class Table(NamedTuple):
 
     def selected(self, positions: Sequence[int]) -> "Table":
         """The table of some columns."""
-        return Table(
-            self.names and tuple(self.names[i] for i in positions),
-            (self.shape[0], len(positions)),
-            lambda i: self.read(positions[i]),
-            self.index,
-            None if self.matrix is None else self.matrix[:, positions],
-        )
+        names = self.names and tuple(self.names[i] for i in positions)
+        matrix = None if self.matrix is None else self.matrix[:, positions]
+        shape = self.shape[0], len(positions)
+        return Table(names, shape, lambda i: self.read(positions[i]), self.index, matrix)
 
     def title(self, position: int) -> str:
         """What a message calls a column."""
@@ -70,12 +59,13 @@ class Table(NamedTuple):
 
 
 def is_table(x: Any) -> bool:
-    """Whether `x` is a frame or a series."""
     return as_table(x) is not None
 
 
 def as_table(x: Any) -> Table | None:
     """The view of a frame or series; None for anything else."""
+    if isinstance(x, Table):
+        return x
     libraries = {cls.__module__.partition(".")[0] for cls in type(x).__mro__} & _LIBRARIES
     if "narwhals" in libraries:
         return as_table(x.to_native())
@@ -92,9 +82,8 @@ def as_table(x: Any) -> Table | None:
         names = _names([column.name for column in columns])
         return Table(names, x.shape, lambda i: from_series(columns[i]))
     if not hasattr(x, "iloc"):
-        if not hasattr(x, "to_series"):
-            return None
-        return Table(None, x.shape, lambda _: from_series(x.to_series()))  # An index.
+        is_index = hasattr(x, "to_series")
+        return Table(None, x.shape, lambda _: from_series(x.to_series())) if is_index else None
     if x.ndim == 1:
         return Table(_names([x.name]), x.shape, lambda _: from_series(x), x.index)
     dtype, *others = set(x.dtypes) or [None]
@@ -122,6 +111,5 @@ def _arrow(x: Any) -> Table | None:
 
 
 def _names(names: Sequence[Any]) -> tuple[str, ...] | None:
-    if len(names) == 1 and (names[0] is None or names[0] == ""):
-        return None
-    return tuple(map(str, names))
+    spelled = tuple(map(str, names))
+    return None if spelled == ("",) or (len(names) == 1 and names[0] is None) else spelled

@@ -34,13 +34,10 @@ class Tokens(np.ndarray):
         return array[()] if return_scalar else self.of(array, self.groups if same else None)
 
     def __getitem__(self, index: Any) -> Any:
-        found, rows = (
-            np.asarray(self)[index],
-            index[0] if isinstance(index, tuple) and index else index,
-        )
+        found = np.asarray(self)[index]
         if self.groups is None or np.ndim(found) != 2:
             return found
-        groups = self.groups[rows]
+        groups = self.groups[index[0] if isinstance(index, tuple) and index else index]
         return self.of(found, groups if np.shape(groups) == found.shape[:1] else None)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
