@@ -175,10 +175,15 @@ def test_a_target_of_text_gives_a_classifier(ukp):
     loss = -np.mean([np.log(found[f"p_{kind[i]}"][i]) for i in TEST[1:]])
     assert report["held_out"]["kind"]["log_loss"] == pytest.approx(loss)
 
-    regions = np.array(["AS", "EU", "NA"])[np.unique(kind, return_inverse=True)[1]]
-    write("regions.csv", "u v kind", *X.T, regions)
-    ukp("fit regions.csv --target kind --steps 20")
-    assert ukpjax.load("regions.model").classes == ("AS", "EU", "NA")
+    for names, option in [
+        (("AS", "EU", "NA"), ""),
+        (("Asia", "EMEA", "NA"), ""),
+        (("alt", "both", "null"), "--categories kind"),
+    ]:
+        write("r.csv", "u v kind", *X.T, np.array(names)[np.unique(kind, return_inverse=True)[1]])
+        ukp(f"fit r.csv --target kind --steps 20 {option}")
+        assert ukpjax.load("r.model").classes == names
+    assert "If that is a class" in ukp("fit r.csv --target kind --steps 20").err
 
     write("codes.csv", "u v kind", *X.T, np.unique(kind, return_inverse=True)[1])
     out = ukp("fit codes.csv --target kind --categories kind --steps 20").out

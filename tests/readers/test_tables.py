@@ -212,6 +212,7 @@ def test_row_numbers_are_left_out_under_any_name_and_other_unique_integers_noted
         (prefixed(["who", "Total", "x", "y"]), "line 2 is a summary"),
         (prefixed(["who", "x", "x Total", "y"]), "line 3 is a summary"),
         (prefixed(["who", *"x" * 10, "Mean", "SD"], CLEAN + BODY * 3), "line 12 is a summary"),
+        (prefixed(["", *"x" * 7, "mean", "std", *"abc"], CLEAN + BODY * 3), "line 9 is a summary"),
         ("ä,b\n1,2\n".encode("cp1252"), "pass --encoding"),
     ],
 )

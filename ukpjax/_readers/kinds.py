@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,8 +12,8 @@ from ukpjax._door.spellings import IN_DIGITS, from_text, year_first
 from ukpjax._readers.layout import holds_text, kind, tidy
 
 UNORDERED = "has dates in an order that is in doubt. Pass --date-order, or write 2024-03-31."
-# Fewer than among numbers: "None" and "-" are often levels, and "Na" is sodium.
-_GAPS = ("", "NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N")
+# Of gaps. Fewer than among numbers: "None" and "-" are often levels, and "Na" is sodium.
+MARKS = ("NA", "N/A", "n/a", "#N/A", "NaN", "nan", "NULL", "null", "?", "<NA>", r"\N")
 _WHOLE = re.compile(r"^(-?\d+)[.,]0$")
 _PACKED = re.compile(r"^(19\d\d|20\d\d)(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([.,]0)?$")
 
@@ -41,9 +42,9 @@ def dates(cells: np.ndarray, order: str) -> np.ndarray:
     return from_text([_PACKED.sub(r"\1-\2-\3", cell) for cell in cells], order)
 
 
-def levels(cells: np.ndarray, keep_na: bool = False) -> np.ndarray:
+def levels(cells: np.ndarray, literal: Iterable[str] = ()) -> np.ndarray:
     """The cells, with None for a gap. One gap makes pandas write a column's 7 as 7.0."""
-    gaps = {*_GAPS} - ({"NA"} if keep_na else set())
+    gaps = {"", *MARKS} - {*literal}
     found = [None if cell in gaps else _WHOLE.sub(r"\1", tidy(cell)) for cell in cells]
     return np.array(found, object)
 
@@ -52,11 +53,7 @@ def respellings(cells: list[Any]) -> dict[str, str]:
     """The commonest spelling of a level that has several: yes, Yes and YES, but not Aa and aa."""
     spellings: dict[str, list[str]] = {}
     for cell, _ in Counter(cell for cell in cells if isinstance(cell, str)).most_common():
-        if len({*folded(cell)}) > 1 and cell in (
-            cell.lower(),
-            cell.upper(),
-            cell.title(),
-            cell.capitalize(),
-        ):
+        cases = cell.lower(), cell.upper(), cell.title(), cell.capitalize()
+        if len({*folded(cell)}) > 1 and cell in cases:
             spellings.setdefault(folded(cell), []).append(cell)
     return {rare: usual for usual, *others in spellings.values() for rare in others}

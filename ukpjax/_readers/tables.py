@@ -20,7 +20,7 @@ from ukpjax._readers.kinds import UNORDERED, dates, kind_of, levels, respellings
 from ukpjax._readers.layout import Row, kind
 
 _BATCH_CHARACTERS, _ROW_CHARACTERS, _COLUMNS = 2**21, 2**24, 10**6
-_SUMMARY = re.compile(r"(?i)((.+ |sub)?totals?|sum|mean|average):?")
+_SUMMARY = re.compile(r"(?i)((.+ |sub)?totals?|sum|mean|average|median|std|stdev):?")
 _SUBTOTAL = re.compile(r".+ Total|(?i:subtotal):?")  # Spreadsheets put these among the rows.
 
 
@@ -36,7 +36,7 @@ class Table:
     sheet: str | None = None
     date_order: str | None = None  # "dmy" or "mdy"
     categories: Sequence[int] = ()  # columns that are categories whatever they hold
-    classes: Sequence[int] = ()  # those in which NA is a level, as it is beside EU and AS
+    literal: dict[int, Sequence[str]] = dataclasses.field(default_factory=dict)  # marks, not gaps
 
     def __post_init__(self) -> None:
         line = 1 if self.path.suffix.lower() == ".parquet" else self.header_line
@@ -71,7 +71,7 @@ class Table:
 
     def labels(self, column: int) -> list[str]:
         """A whole column as text."""
-        return [cell for _, cells in self._batches() for cell in levels(cells[:, column], True)]
+        return [cell for _, cells in self._batches() for cell in levels(cells[:, column], ["NA"])]
 
     def read(self, columns: list[int], *, gaps: bool = False, lines: bool = False) -> Any:
         """A pandas frame of numbers, categories and dates, indexed by `lines` or else from 0.
@@ -109,15 +109,11 @@ class Table:
 
         if doubt := [self.names[j] for j in kinds if kinds[j] == "date"]:
             raise ValueError(f"{self.path}: column {doubt[0]!r} {UNORDERED}")
-        columns, numeric = [*kinds], [j for j, kind in kinds.items() if kind == "number"]
+        columns = [*kinds]
+        numeric, text = ([j for j in kinds if kinds[j] == own] for own in ("number", "category"))
         for batch, cells, numbers in self._measured(numeric):
-            others = {
-                j: levels(cells[:, j], j in self.classes)
-                if kind == "category"
-                else dates(cells[:, j], kind)
-                for j, kind in kinds.items()
-                if kind != "number"
-            }
+            others = {j: levels(cells[:, j], self.literal.get(j, ())) for j in text}
+            others |= {j: dates(cells[:, j], kinds[j]) for j in kinds.keys() - {*numeric, *text}}
             frame = pd.DataFrame(numbers, columns=numeric)
             frame = pd.concat([frame] * bool(numeric) + [pd.DataFrame(others)], axis=1)[columns]
             frame.index = pd.Index([line for line, _ in batch])
@@ -176,14 +172,15 @@ class Table:
                 if len(self.names) == 1 and line > last + 1 >= self._start + 1:
                     self.note("skipped empty lines, which in one column may be missing values.")
                 if _SUMMARY.fullmatch(label := next(filter(None, cells), "")):
-                    labels[label] = (
-                        None if label in labels and "subt" not in label.lower() else line
-                    )
+                    shared = label in labels and "subt" not in label.lower()
+                    labels[label] = None if shared else line
                 yield from (*remarks, (line, cells))
                 last, remarks = line, []
-            for label, at in labels.items():
+            lone = {label: at for label, at in labels.items() if at}
+            for label, at in lone.items():
                 on_top = at == self._start and "total" in label.lower()
-                if at and (on_top or at >= last - 2 * (last > 10) or _SUBTOTAL.fullmatch(label)):
+                below = at >= last - 2 * (last > 10) or len(lone) > 1  # or in a block of them
+                if on_top or below or _SUBTOTAL.fullmatch(label):
                     raise ValueError(f"line {at} is a summary ({label!r}), not data. Delete it.")
         for line, cells in remarks:
             self.note(f"skipped line {line}, below the table: {cells[0][:40]!r}.")

@@ -43,9 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             usage=f"ukpjax {usage} [options]",
         )
         command.add_options(options)
-        options.add_argument(
-            "--no-cache", action="store_true", help="neither read nor keep compiled programs"
-        )
+        options.add_argument("--no-cache", action="store_true", help="use no stored programs")
         options.set_defaults(run=command.run, flags=re.findall(r"--[\w-]+", options.format_help()))
     args = parser.parse_args(argv)
 

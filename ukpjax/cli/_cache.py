@@ -13,29 +13,24 @@ import jax
 from jax.experimental.compilation_cache import compilation_cache
 
 MOST_BYTES = 256 * 10**6
+_SETTINGS = {
+    "jax_persistent_cache_min_compile_time_secs": 0,
+    "jax_persistent_cache_enable_xla_caches": "none",  # They would grow without bound.
+}
 
 
 @contextlib.contextmanager
 def keeping_programs(wanted: bool) -> Iterator[None]:
     """Compile with the user's cache in here, or with none. A folder given to JAX stays in use."""
     config = jax.config.values
-    if not wanted:
-        with _configured(jax_enable_compilation_cache=False):
-            yield
-    elif (
-        config["jax_compilation_cache_dir"]
-        or not config["jax_enable_compilation_cache"]
-        or (folder := _private_folder()) is None
-    ):
+    free = config["jax_enable_compilation_cache"] and not config["jax_compilation_cache_dir"]
+    with contextlib.ExitStack() as stack:
+        if not wanted:
+            stack.enter_context(_configured(jax_enable_compilation_cache=False))
+        elif free and (folder := _private_folder()):
+            stack.enter_context(_configured(jax_compilation_cache_dir=str(folder), **_SETTINGS))
+            stack.enter_context(_maintained(folder))
         yield
-    else:
-        settings = _configured(
-            jax_compilation_cache_dir=str(folder),
-            jax_persistent_cache_min_compile_time_secs=0,
-            jax_persistent_cache_enable_xla_caches="none",  # They would grow without bound.
-        )
-        with settings, _maintained(folder):
-            yield
 
 
 @contextlib.contextmanager

@@ -62,7 +62,10 @@ def run(args: argparse.Namespace) -> None:
         rows = ([name, *row] for name, row in zip(names, distances, strict=True))
         _files.write_csv(args.output, [["", *names], *rows])
     if args.figure:
-        _draw(args.figure, _DRAWINGS[args.draw], names, distances, bool(args.relative))
+        from ukpjax import plot
+
+        draw, shown = getattr(plot, _DRAWINGS[args.draw]), list(map(_files.printable, names))
+        _files.write_figure(args.figure, draw(distances, names=shown, relative=bool(args.relative)))
     print(json.dumps(result) if args.json else _as_text(result))
 
 
@@ -70,12 +73,8 @@ def _between_arrays(args: argparse.Namespace) -> dict[str, Any]:
     defaults = {"kernel": kernels.Gaussian(1.0), "lam": 1e-2, "normalize": "robust"}
     settings: dict[str, Any] = defaults | _options.probe_settings(args) | {"rank": args.rank}
     settings |= _options.given(args, "tol", "relative")
-    names, found = [], []
-    for path, stem in zip(args.files, _short_names(args.files), strict=True):
-        for array in _files.stored_in(path, args):
-            names.append(stem if array.key is None else f"{stem}:{array.key}")
-            found.append(array)
-    _check_count(names)
+    found = [array for path in args.files for array in _files.stored_in(path, args)]
+    names = _names([(array.path, array.key) for array in found], args.files)
     reps = _files.paired(found, _loaded(found))
     shown = settings | {"rows": len(reps[0])}
     if not (args.intervals or args.level):
@@ -115,11 +114,9 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
             "only with each other: run `ukpjax fingerprint` on it, with the same options."
         )
     if refused := _options.given(args, "intervals", "level", "tol"):
-        raise ValueError(
-            f"fingerprints keep no rows, which --{min(refused)} needs. Give the arrays."
-        )
-    names, sources, prints = [], [], []
-    for path, stem in zip(saved, _short_names(saved), strict=True):
+        raise ValueError(f"fingerprints keep no rows, which --{min(refused)} needs. Give arrays.")
+    sources, prints = [], []
+    for path in saved:
         held = storage.load(path)
         items = held.items() if isinstance(held, dict) else [(None, held)]
         for key, found in enumerate(held) if isinstance(held, list | tuple) else items:
@@ -129,16 +126,14 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
                 raise ValueError(f"{path} holds a {type(found).__name__}, not a fingerprint.")
             if found.lam.ndim:
                 raise ValueError(f"{path} holds a grid of λ. Compare it with `ukpjax.pairwise`.")
-            names.append(stem if key is None else f"{stem}:{key}")
-            sources.append(path if key is None else f"{path}:{key}")
+            sources.append((path, key))
             prints.append(found)
-    _check_count(names)
-    relative = _options.given(args, "relative")
+    names, relative = _names(sources, saved), _options.given(args, "relative")
     try:
         settings = _options.probe_settings(args) | relative
         distances = ukpjax.pairwise(prints, **settings, rank=args.rank)
     except ValueError as error:
-        order = ", ".join(f"{i} is {name}" for i, name in enumerate(sources))
+        order = ", ".join(f"{i} is {_files.title(*source)}" for i, source in enumerate(sources))
         raise ValueError(f"{error} ({order}.)") from error
     kept = ("kernel", "lam", "normalize", "rank", "rows", "size", "seed", "label")
     result = _result(names, distances, {name: getattr(prints[0], name) for name in kept} | relative)
@@ -150,16 +145,14 @@ def _result(names: list[str], distances: Any, settings: dict[str, Any]) -> dict[
     return {"names": names, "distances": np.asarray(distances).tolist(), "settings": settings}
 
 
-def _short_names(paths: list[Path]) -> list[str]:
-    """File names without their endings, or whole paths if that would make two alike."""
-    stems = list(map(_files.stem, paths))
-    return stems if len(set(stems)) == len(stems) else list(map(str, paths))
-
-
-def _check_count(names: list[str]) -> None:
+def _names(sources: list[tuple[Path, Any]], paths: list[Path]) -> list[str]:
+    """By file and key. Files lose their endings, unless that would make two alike."""
+    short = len({*map(_files.stem, paths)}) == len(paths)
+    names = [_files.title(_files.stem(path) if short else path, key) for path, key in sources]
     if len(names) < 2:
         found = f"{names[0]} is the only representation" if names else "no name fits"
         raise ValueError(f"{found}. Give at least two.")
+    return names
 
 
 def _as_text(result: dict[str, Any]) -> str:
@@ -180,10 +173,3 @@ def _as_text(result: dict[str, Any]) -> str:
             lines.append(f"{i + 1:>2} and {j + 1:<2}{low:>11.4g} to {high:.4g}{doubt}")
         lines += [f"- {problem}" for problem in bars["problems"]]
     return "\n".join(lines)
-
-
-def _draw(path: Path, drawing: str, names: list[str], distances: Any, relative: bool) -> None:
-    from ukpjax import plot
-
-    names = list(map(_files.printable, names))
-    _files.write_figure(path, getattr(plot, drawing)(distances, names=names, relative=relative))

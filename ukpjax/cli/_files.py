@@ -44,7 +44,11 @@ class Stored:
     id_name: str = ""
 
     def __str__(self) -> str:
-        return str(self.path) if self.key is None else f"{self.path}:{self.key}"
+        return title(self.path, self.key)
+
+
+def title(file: object, key: object) -> str:
+    return str(file) if key is None else f"{file}:{key}"
 
 
 def check_paths(inputs: Sequence[Path], outputs: Sequence[Path | None]) -> None:
@@ -92,13 +96,9 @@ def stored_in(path: Path, args: argparse.Namespace) -> list[Stored]:
     if suffix == ".npy":
         return [_array(path, None)]
     if suffix not in (".npz", ".safetensors"):
-        raise ValueError(
-            f"{path} is not an intact fingerprint, and its name does not end in {FORMATS}."
-        )
-    keys = arrays.keys(path)
-    wanted = {
-        k for p in args.array or ["*"] for k in ([p] if p in keys else fnmatch.filter(keys, p))
-    }
+        raise ValueError(f"{path} is not an intact fingerprint, and does not end in {FORMATS}.")
+    keys, patterns = arrays.keys(path), args.array or ["*"]
+    wanted = {k for p in patterns for k in ([p] if p in keys else fnmatch.filter(keys, p))}
     if not wanted:
         reason = f"none of {keys[:20]} matches --array" if keys else "it holds no arrays"
         raise ValueError(f"{path}: {reason}.")

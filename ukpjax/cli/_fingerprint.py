@@ -38,10 +38,8 @@ def run(args: argparse.Namespace) -> None:
     if others:
         keys = [found.key for found in (array, *others)]
         raise ValueError(f"{args.file} holds {keys[:20]}. Choose one with --array.")
-    # Each array of a file gets a fingerprint of its own name.
-    output = args.output or _files.beside(
-        args.file, array.key if args.array else None, "fingerprint"
-    )
+    key = array.key if args.array else None  # Each array of a file gets a name of its own.
+    output = args.output or _files.beside(args.file, key, "fingerprint")
     _files.check_paths([args.file], [output])
 
     settings = _options.probe_settings(args) | _options.given(args, "size", "rank")
@@ -50,7 +48,6 @@ def run(args: argparse.Namespace) -> None:
             array.batches, **settings, key=args.seed, label=args.label, progress=args.progress
         )
     order = array.ids and hashlib.sha256(repr(array.ids()).encode()).hexdigest()
-    storage.save(
-        output, result, metadata={"ids": [array.id_name.casefold(), order]} if order else {}
-    )
+    ids = {"ids": [array.id_name.casefold(), order]} if order else {}
+    storage.save(output, result, metadata=ids)
     print(f"Saved the fingerprint of {result.rows} rows to {output}")

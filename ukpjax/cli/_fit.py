@@ -14,7 +14,7 @@ examples:
 import argparse
 import json
 import re
-import statistics
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,13 @@ import ukpjax
 from ukpjax import storage
 from ukpjax._flows.precision import in_float64
 from ukpjax._readers.columns import find_columns, with_unit
-from ukpjax._readers.kinds import UNORDERED
+from ukpjax._readers.kinds import MARKS, UNORDERED
+from ukpjax._readers.layout import holds_text
 from ukpjax._readers.tables import Table
 from ukpjax._regression.classifier import Classifier, fit_classifier
 from ukpjax.cli import _files, _options
 
-_CODE = re.compile("[A-Z]{2,}")
+_CODE = re.compile(r"[A-Z]{2,}\d*")
 _REGRESSED = (
     "Held-out RMSE of {}: {rmse:.4g} (its standard deviation is {target_std:.4g}); "
     "95% intervals cover {coverage:.0%}."
@@ -66,9 +67,8 @@ def run(args: argparse.Namespace) -> None:
     table.categories = _options.named_columns(table, args.categories)
     targets = _options.named_columns(table, args.target)
     classes = _holds_classes(table, targets)
-    others = {*table.head[:, targets[0]]} - {"", "NA"}
-    if classes and others - {"YES", "NO", "TRUE", "FALSE"} and all(map(_CODE.fullmatch, others)):
-        table.classes = targets
+    if classes:
+        table.literal = {targets[0]: _marks_that_are_classes(table, targets[0])}
     x, y = _examples(table, args, targets)
     labels = y.iloc[:, 0].to_numpy(object) if classes else None
     if classes and (count := y.iloc[:, 0].nunique()) > max(20, len(y) / 2):
@@ -83,19 +83,17 @@ def run(args: argparse.Namespace) -> None:
     with in_float64(), _files.blamed(args.table):
         learn: Any = fit_classifier if classes else ukpjax.fit
         fitted = learn(x.iloc[train], values[train], key=jax.random.key(args.seed), **options)
-        model, measure = (fitted.model, _class_scores) if classes else (fitted, _scores)
-        scores = measure(fitted, x.iloc[test], values[test]) if len(test) else []
+        model, scores = fitted.model if classes else fitted, {}
+        if len(test):
+            scores = (_class_scores if classes else _scores)(fitted, x.iloc[test], y.iloc[test])
         learned = {"kernel": model.formula(), "importances": model.importances}
 
     columns: dict[str, Any] = {"features": list(x), "targets": list(y)}
     layout = {"columns": list(table.names.values()), "header": table.has_header}
     storage.save(output, fitted, metadata=columns | layout | {"gaps": bool(x.isna().any().any())})
     report = columns | learned | ({"classes": fitted.classes} if classes else {})
-    report |= {
-        "rows": {"train": len(train), "held_out": len(test)},
-        "held_out": {name: score for name, score in zip(y, scores, strict=False) if score},
-        "model": str(output),
-    }
+    rows = {"train": len(train), "held_out": len(test)}
+    report |= {"rows": rows, "held_out": scores, "model": str(output)}
     print(json.dumps(report) if args.json else _as_text(report))
 
 
@@ -116,6 +114,15 @@ def _holds_classes(table: Table, targets: list[int]) -> bool:
     return False
 
 
+def _marks_that_are_classes(table: Table, target: int) -> Sequence[str]:
+    """NA among codes such as EU and AS; and every mark in text that --categories names."""
+    others = {*table.head[:, target]} - {"", *MARKS}
+    if target in table.categories and holds_text(table.head[:, target]):
+        return MARKS
+    codes = [*filter(_CODE.fullmatch, others - {"YES", "NO", "TRUE", "FALSE"})]
+    return ["NA"] if 2 * len(codes) >= len(others) else []
+
+
 def _examples(table: Table, args: argparse.Namespace, targets: list[int]) -> tuple[Any, Any]:
     """Frames of the features and of the targets, in the rows that have a target."""
     features = _options.chosen_features(table, args, targets, text=True)
@@ -130,6 +137,8 @@ def _examples(table: Table, args: argparse.Namespace, targets: list[int]) -> tup
         table.note(
             f"skipped {unlabelled.sum()} of {len(frame)} rows, which have no target (an empty "
             f"cell, or a mark such as NA), first on {unlabelled.idxmax()}."
+            + " If that is a class, name the target in --categories."
+            * bool(table.literal)
         )
         frame = frame[~unlabelled].copy()
 
@@ -141,13 +150,9 @@ def _examples(table: Table, args: argparse.Namespace, targets: list[int]) -> tup
                 table.note(f"left out column {name!r}, which {fault}. --features can name it.")
                 continue
             if values.dtype == "category" and (cell := _quantity(values.cat.categories)):
-                table.note(
-                    f"took {name!r} for categories. If {cell!r} is a quantity, make it plain."
-                )
+                table.note(f"took {name!r} for categories. If {cell!r} is a quantity, drop units.")
             if values.dtype == float and _is_rounding(present := values.dropna().to_numpy()):
-                table.note(
-                    f"took column {name!r} for constant: it varies only by float32's rounding."
-                )
+                table.note(f"took column {name!r} for constant: only float32's rounding moves it.")
                 frame.isetitem(i, values.where(values.isna(), present[0]))
         kept.append(i)
     if not kept:
@@ -191,32 +196,26 @@ def _is_rounding(values: np.ndarray) -> bool:
     return len(np.unique(values)) == len(np.unique(values.astype(np.float32)))
 
 
-def _scores(model: Any, x: Any, y: np.ndarray) -> list[dict[str, float]]:
+def _scores(model: Any, x: Any, y: Any) -> dict[str, dict[str, float]]:
     """For each target: the error, the spread that it should beat, and the intervals' coverage."""
-    mean, std = model.predict(x, return_std=True)
-    y, mean, std = (np.reshape(values, (len(x), -1)) for values in (y, mean, std))
-    reach = statistics.NormalDist().inv_cdf(0.975) * std
-    return [
-        {
-            "rmse": float(np.sqrt(np.mean((y - mean)[known, j] ** 2))),
-            "target_std": float(y[known, j].std()),
-            "coverage": float((np.abs(y - mean) <= reach)[known, j].mean()),
-        }
-        if known.any()
-        else {}
-        for j, known in enumerate(np.isfinite(y).T)
-    ]
+    mean, std = (np.reshape(values, y.shape) for values in model.predict(x, return_std=True))
+    errors = (y - mean).abs()  # pandas skips the gaps.
+    scores = (errors**2).mean().pow(0.5).to_frame("rmse")
+    scores["target_std"] = y.std(ddof=0)
+    scores["coverage"] = (errors <= 1.96 * std).sum() / y.count()
+    return scores[y.count() > 0].to_dict("index")
 
 
-def _class_scores(classifier: Classifier, x: Any, labels: np.ndarray) -> list[dict[str, float]]:
+def _class_scores(classifier: Classifier, x: Any, y: Any) -> dict[str, dict[str, float]]:
     """The accuracy, the share of the commonest class that it should beat, and the log-loss."""
-    logs, truth = classifier.log_probabilities(x), np.searchsorted(classifier.classes, labels)
+    truth = np.searchsorted(classifier.classes, y.to_numpy(object)[:, 0])
+    logs = classifier.log_probabilities(x)
     scores = {
         "accuracy": np.mean(logs.argmax(axis=1) == truth),
         "commonest_share": np.bincount(truth).max() / len(truth),
         "log_loss": -logs[np.arange(len(truth)), truth].mean(),
     }
-    return [{name: float(value) for name, value in scores.items()}]
+    return {y.columns[0]: scores}
 
 
 def _as_text(report: dict[str, Any]) -> str:

@@ -17,12 +17,8 @@ _KERNELS = ("gaussian", "laplace", "matern12", "matern32", "matern52", "linear")
 
 
 def add_progress(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--progress",
-        action=argparse.BooleanOptionalAction,
-        default=sys.stderr.isatty(),
-        help="show progress (default: on a terminal)",
-    )
+    switch, text = argparse.BooleanOptionalAction, "show progress (default: on a terminal)"
+    parser.add_argument("--progress", action=switch, default=sys.stderr.isatty(), help=text)
 
 
 def add_probe(parser: argparse.ArgumentParser) -> Any:
@@ -31,18 +27,10 @@ def add_probe(parser: argparse.ArgumentParser) -> Any:
     group.add_argument("--lengthscale", type=positive, help="of the kernel (default: 1)")
     group.add_argument("--lam", type=positive, help="the ridge λ (default: 0.01)")
     either = group.add_mutually_exclusive_group()
-    either.add_argument(
-        "--normalize",
-        choices=["robust", "mean", "median"],
-        help="scale to mean squared norm 1, without huge rows (default) or with; or by a median",
-    )
-    either.add_argument(
-        "--no-normalize",
-        dest="normalize",
-        action="store_false",
-        default=None,
-        help="use the raw rows, without centring and scaling them",
-    )
+    text = "scale to mean squared norm 1, without huge rows (default) or with; or by a median"
+    either.add_argument("--normalize", choices=["robust", "mean", "median"], help=text)
+    raw: dict[str, Any] = {"dest": "normalize", "action": "store_const", "const": False}
+    either.add_argument("--no-normalize", **raw, help="neither centre nor scale the rows")
     return group
 
 

@@ -40,9 +40,7 @@ def run(args: argparse.Namespace) -> None:
     _files.check_paths([args.model, args.table], [args.output])
     trained = storage.read_metadata(args.model)
     if not {"features", "targets"} <= trained.keys():
-        raise ValueError(
-            f"{args.model} names no features and targets, so `ukpjax fit` did not save it."
-        )
+        raise ValueError(f"{args.model} names no features, so `ukpjax fit` did not save it.")
     table = _options.open_table(args.table, args)
     kept = _options.named_columns(table, args.keep)
     features, targets = _feature_columns(table, trained), trained["targets"]
@@ -50,9 +48,7 @@ def run(args: argparse.Namespace) -> None:
         model = storage.load(args.model)
     classes = np.array(model.classes, object) if isinstance(model, Classifier) else None
     kinds = _kinds(table, features, (model if classes is None else model.model).schema.kinds)
-    results = (
-        _files.moment_columns(targets) if classes is None else [f"p_{name}" for name in classes]
-    )
+    results = _files.moment_columns(targets) if classes is None else [f"p_{c}" for c in classes]
     total = failed = 0
 
     def rows() -> Iterator[list[Any]]:
@@ -105,9 +101,7 @@ def _kinds(table: Table, features: list[int], trained: Sequence[str]) -> dict[in
     """As in training, whatever these rows hold. Only the order of dates is this file's own."""
     kinds = dict(zip(features, trained, strict=True))
     found = table.kinds([column for column in features if kinds[column] == "date"])
-    return kinds | {
-        j: "dmy" if kind in ("number", "category") else kind for j, kind in found.items()
-    }
+    return kinds | {j: kind if kind in ("mdy", "date") else "dmy" for j, kind in found.items()}
 
 
 def _feature_columns(table: Table, trained: dict[str, Any]) -> list[int]:
