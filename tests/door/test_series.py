@@ -123,6 +123,23 @@ def test_columns_that_tell_the_time_are_no_variables_and_others_are():
     np.testing.assert_array_equal(years.stack[0, :, 0], VALUES[::-1])
 
 
+@pytest.mark.parametrize(
+    "numbers",
+    [
+        {"when": MONTHS.strftime("%Y%m%d").astype(int)},
+        {"mois": (MONTHS - pd.Timestamp("1899-12-30")).days},
+        *({"at": (MONTHS - pd.Timestamp(0)) // pd.Timedelta(1, u)} for u in ("s", "ms", "ns")),
+        {"año": MONTHS.year, "mes": MONTHS.month},
+    ],
+)
+def test_numbers_that_spell_dates_need_no_heading(numbers):
+    frame = pd.DataFrame(numbers | {"sales": VALUES})[::-1]
+    for form in frame, frame.set_index([*numbers]).rename_axis([None] * len(numbers)):
+        found = continued(form, 1)
+        np.testing.assert_array_equal(found.stack, VALUES[None, :, None])
+        assert ahead(found)[0] == pd.Timestamp("2020-07")
+
+
 def test_other_indexes_leave_the_order_alone():
     for index in (range(12, 0, -1), list("lkjihgfedcba"), pd.MultiIndex.from_arrays(-X.T)):
         np.testing.assert_array_equal(read(dated(index)).stack[0], X)
@@ -144,6 +161,9 @@ def test_each_frame_of_a_list_is_a_run():
         (dated([*MONTHS[:11].strftime("%b %Y"), "Total"]), "'Total' in row 11, which is no date"),
         (dated([f"Jan-{year}" for year in range(63, 75)]), "do not give the century"),
         (dated([f"{m} {2024 - i // 2}" for i, m in enumerate(["Dez", "Mai"] * 6)]), "back in time"),
+        (dated(MONTHS[11::-1].strftime("%m/%y")), "back in time from '12/18'"),
+        (dated([f"{4 - i % 4}Q{22 - i // 4}" for i in range(12)]), "back in time"),
+        (dated(MONTHS[6:18].strftime("%y%m%d")).rename_axis("date"), "seems to pack a year"),
         (dated(DAYS.where(np.arange(12) != 5)), "no date in row 5"),
         (dated().replace(3, np.nan)[::-1], r"row 10 \(index 2024-03-26 00:00:00\), column 'v'"),
         (np.ma.masked_equal(X, 7), "masked entries.*row 3, column 1"),

@@ -3,7 +3,7 @@
 import datetime
 import itertools
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -16,8 +16,9 @@ from ukpjax._door.tables import Table
 _PARTS = ("year", "quarter", "month", "week", "day", "hour", "minute", "second")
 _ALIASES = {"years": "year", "yr": "year", "yyyy": "year", "jahr": "year", "qtr": "quarter"}
 _ALIASES |= {"mo": "month", "mon": "month", "mm": "month", "monat": "month", "hr": "hour"}
+_ALIASES |= dict.fromkeys(("dd", "dy", "doy", "tag"), "day")
 HEADING = re.compile(
-    rf"((?-i:t)|times?|period|step|ds|datum|fecha|years|yr|jahr|monat|{'|'.join(_PARTS)}"
+    rf"((?-i:t)|times?|period|step|ds|datum|fecha|years|yr|jahr|monat|seconds|{'|'.join(_PARTS)}"
     r"|(.*[\W_])?(dates?|datetime|timestamp)|(decimal|fiscal)[\W_]?year|y(ear|yyy)[\W_]?m.*)"
     r"( ?[(\[].*|_[a-z]{1,3})?",
     re.IGNORECASE,
@@ -58,14 +59,14 @@ def index_times(index: Any, name: str) -> Times | None:
     if hasattr(index, "freq"):
         return index
     try:
-        levels = [index.get_level_values(i) for i in range(index.nlevels)]
-        columns = {str(level.name or ""): from_series(level.to_series()) for level in levels}
+        levels = [from_series(index.get_level_values(i).to_series()) for i in range(index.nlevels)]
     except (TypeError, ValueError):  # Labels may be anything.
         return None
-    if index.nlevels > 1:
-        return _among(columns, name, None)[0]
-    ((heading, column),) = columns.items()
-    if (times := as_times(column, heading, name)) is None or HEADING.fullmatch(heading):
+    if len(levels) > 1:
+        titles = index.names if len({*index.names}) == len(levels) else range(len(levels))
+        return _among(dict(zip(map(str, titles), levels, strict=True)), name, None)[0]
+    heading = str(index.name or "")
+    if (times := as_times(levels[0], heading, name)) is None or HEADING.fullmatch(heading):
         return times
     return None if times.dtype.kind == "i" and not are_years(wall(times)) else times
 
@@ -78,12 +79,14 @@ def as_times(column: Column, heading: str, name: str, order: str | None = None) 
             return _with_offsets(values, column.wall).rename(title)
         return indexed(values, title).tz_localize("UTC").tz_convert(column.zone)
     if column.kind == "number":
-        values = from_numbers(values.astype(np.float64), heading)
-        if HEADING.fullmatch(heading) and values.dtype.kind == "f" and _is_packed(values):
+        dates = from_numbers(numbers := values.astype(np.float64), heading)
+        years = dates.astype("M8[Y]").astype(float) + 1970 if dates.dtype.kind == "M" else numbers
+        if HEADING.fullmatch(heading) and _is_packed(years):
             raise ValueError(
                 f"{values[0]:.10g}, under {heading!r} in `{name}`, seems to pack a year with a "
                 "part of it. Write the dates as 2024-03-31, 2024-W13 or 2024Q1."
             )
+        return indexed(dates, title)
     if column.kind != "text":
         return indexed(values, title)
     cells = ["" if cell is None else str(cell).strip() for cell in values]
@@ -96,25 +99,26 @@ def as_times(column: Column, heading: str, name: str, order: str | None = None) 
         return indexed(hours, title) if _is_ordered(hours) else None
     if all(re.fullmatch(r"\d+(\.\d+)?", cell) for cell in cells):
         return as_times(Column(np.array(cells, float)), heading, name)
-    if all(found := [_IN_LABEL.search(cell) for cell in cells]) and len({*cells}) == len(cells):
-        years = np.array([float(year[0]) for year in found if year])  # As in FY2022 or 2022/23.
-        if len({*years}) == len(years):
-            return indexed(years, title) if are_years(years) else None
-        if years[0] > years[-1]:
-            raise ValueError(
-                f"`{name}` seems to run back in time from {cells[0]!r}, which cannot be read as a "
-                "date. Write its dates as 2024-03-31."
-            )
+    if all(found := [_IN_LABEL.search(cell) for cell in cells]):  # As in FY2022 or 2022/23.
+        years = np.array([float(year[0]) for year in found if year])
+        if len({*years}) == len(years) and are_years(years):
+            return indexed(years, title)
     return None
 
 
-def check_upright(headings: Sequence[str], name: str) -> None:
-    """Refuse a table whose columns are headed by times."""
-    years = all(h.isdigit() for h in headings) and _counts(numbers := np.array(headings, float))
-    if (years and are_years(numbers)) or (
-        headings[3:] and all(year_first(h, "dmy") for h in headings)
-    ):
+def check_undated(table: Table, name: str) -> None:
+    """Refuse a table without times if its headings are times, or its row labels count down."""
+    headings = table.names or ("",)
+    years = all(map(str.isdecimal, headings)) and _are_successive_years(np.array(headings, float))
+    if years or (headings[3:] and all(year_first(heading, "dmy") for heading in headings)):
         raise ValueError(f"`{name}` has times such as {headings[0]!r} as columns. Transpose it.")
+    labels = [] if table.index is None else [row for row in table.index if isinstance(row, str)]
+    pairs = [*itertools.pairwise([*map(int, re.findall(r"\d{1,9}", label))] for label in labels)]
+    if sum(a > b for a, b in pairs) > 2 * sum(a < b for a, b in pairs) + (len(pairs) < 8):
+        raise ValueError(
+            f"`{name}` seems to run back in time from {labels[0]!r}, which cannot be read as a "
+            "date. Write its dates as 2024-03-31, or pass it without labels, oldest row first."
+        )
 
 
 def in_order(times: Times, name: str) -> np.ndarray:
@@ -193,14 +197,13 @@ def _with_offsets(utc: np.ndarray, shown: np.ndarray) -> Times:
 
 def _among(columns: dict[str, Column], name: str, order: str | None) -> Found:
     """The only column of dates; else a year and its parts; else numbers under such a heading."""
-    parts = _parts(columns)
-    year = [title for title, values in parts.values() if are_years(values) and _counts(values)]
-    found = [
-        times
-        for title, column in columns.items()
-        if (column.kind in ("date", "text") or HEADING.fullmatch(title) or title in year)
-        and (times := as_times(column, title, name, order)) is not None
-    ]
+    parts, found = _parts(columns), []
+    for title, column in columns.items():
+        if (times := as_times(column, title, name, order)) is None:
+            continue
+        spelled = times.is_unique if times.dtype.kind == "M" else _are_successive_years(wall(times))
+        if spelled or column.kind in ("date", "text") or HEADING.fullmatch(title):
+            found.append(times)
     dated = [times for times in found if times.dtype.kind in "MO"]
     if len(dated := [times for times in dated if times.is_unique] or dated) > 1:
         raise ValueError(
@@ -230,12 +233,15 @@ def _parts(columns: dict[str, Column]) -> dict[Any, tuple[str, Any]]:
         for (title, values), count in itertools.product(numbers.items(), (12, 4)):
             if values.max() == count and _counts(count * year[1] + values) and np.ptp(year[1]):
                 return {"year": year, "month" if count == 12 else "quarter": (title, values)}
-        parts = {"year": year} | parts if _counts(year[1]) else parts
     return parts
 
 
 def _counts(values: np.ndarray) -> bool:
     return len(values) > 3 and {*np.diff(values)} in ({1}, {-1})
+
+
+def _are_successive_years(values: np.ndarray) -> bool:
+    return len(values) > 3 and are_years(values) and _counts(values)
 
 
 def _orders_rows(times: Times) -> bool:

@@ -18,7 +18,7 @@ from ukpjax._door.calendars import (
     usual_gap,
     wall,
 )
-from ukpjax._door.dates import as_times, check_upright, in_order, split_dates
+from ukpjax._door.dates import as_times, check_undated, in_order, split_dates
 from ukpjax._door.inputs import described_inputs
 from ukpjax._door.notices import warn
 from ukpjax._door.schema import Schema, precision_of
@@ -118,8 +118,8 @@ def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple
     source, own, schema = opened(series, name), None, how.schema
     if isinstance(source, Table):
         source, own = split_dates(source, name, schema.names or () if schema else ())
-        if own is None and schema is None:
-            check_upright(source.names or (), name)
+        if own is None and times is None:
+            check_undated(source, name)
         source = schema.matched(source, name) if schema and source.names else source
     values = as_floats(source, name)
     stack = _as_stack(values, name, how)

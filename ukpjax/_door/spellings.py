@@ -21,7 +21,7 @@ _RESPELLED = [
         r"^([12]\d{3})(?:[- ]?M|[-/])(\d\d?)$": r"\2/\1",
         r"^(\d\d?)[-/]([12]\d{3})$": lambda part: f"{part[2]}-{part[1]:0>2}",
         r"^(\d{4})[-/ ]([a-z]{3,})(?:[-/ ](\d\d?))?": r"\3 \2 \1",
-        r"^Q([1-4])[-/ ]?(\d{4})$": r"\2Q\1",
+        r"^(?:Q([1-4])|([1-4])Q)[-/ ]?(\d{4})$": r"\3Q\1\2",
         r"^(\d{4})[-/ ]?Q([1-4])$": lambda part: f"{part[1]}-{3 * int(part[2]) - 2:02}",
     }.items()
 ]
@@ -29,6 +29,7 @@ _WEEK = re.compile(r"(?i)(\d{4})[- ]?W(\d\d?)")
 _ZONE = re.compile(r"(?i)(:\d\d[\d.]*(?: ?[ap]m)?) ?(?![ap]m)(?:[a-z]+ ?)?(?:[-+]\d[\d:]*)?$")
 _COMPACT = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 _SERIAL = re.compile(r"(?i)date|datum|fecha|month|week|day|period|stamp")
+_COUNTS = {"D": (1e4, 8e4), "s": (1e8, 5e9), "ms": (1e11, 5e12), "ns": (1e17, 5e18)}
 
 
 def year_first(cell: str, order: str) -> str | None:
@@ -77,14 +78,15 @@ def from_numbers(values: np.ndarray, heading: str) -> np.ndarray:
         text = [f"{value:.0f}" for value in packed]
         found = pd.to_datetime(text, format=_COMPACT[width], errors="coerce")
         if not found.hasnans:
-            return found.to_numpy()
-    # A spreadsheet's days, or Unix time. Fewer seconds under "time" are just that.
-    for unit, least, most in ("D", 1e4, 8e4), ("s", 1e8, 5e9), ("ms", 1e11, 5e12):
-        named = _SERIAL.search(heading) or (unit != "D" and heading.lower() in ("time", "ts"))
-        if named and least < values.min() and values.max() < most:
-            found = pd.to_datetime(
-                values, unit=unit, origin="1899-12-30" if unit == "D" else "unix"
-            )
+            return found.to_numpy().astype("M8[us]")
+    # A spreadsheet's days, or Unix time: by their heading, or as they fall on months or hours.
+    for unit in [unit for unit, (a, b) in _COUNTS.items() if a < values.min() <= values.max() < b]:
+        found = pd.to_datetime(values, unit=unit, origin="1899-12-30" if unit == "D" else "unix")
+        if unit == "D":
+            exact = len(values) > 2 and (found.is_month_start.all() or found.is_month_end.all())
+        else:  # Fewer seconds under "time" are just that.
+            exact = heading.lower() in ("time", "ts", "epoch") or found.equals(found.floor("h"))
+        if exact or _SERIAL.search(heading):
             return found.round("s" if unit == "D" else "us").to_numpy()
     return values
 
