@@ -279,6 +279,19 @@ def test_a_new_number_of_rows_compiles_nothing(compilations):
     assert compilations == []
 
 
+@pytest.mark.parametrize(("first", "placed"), [(50, jax.device_put), (3000, np.asarray)])
+def test_nor_does_one_of_jax_arrays_or_of_thousands_of_rows(compilations, first, placed):
+    a, b = (np.resize(x, (first + 4, x.shape[1])) for x in (A, B))
+    for n in range(first, first + 4):
+        expected = [oracles.normalized(x[:n]) for x in (a, b)]
+        own = np.prod([np.linalg.norm(x.T @ x) for x in expected])
+        found = measures.cka(placed(a[:n]), placed(b[:n]))
+        assert float(found) == pytest.approx(np.sum((expected[0].T @ expected[1]) ** 2) / own, 1e-4)
+        if n == first:
+            compilations.clear()
+    assert compilations == []
+
+
 @pytest.mark.parametrize("width", [8, 64])
 @pytest.mark.parametrize("method", ["spearman", "pearson"])
 def test_gains_and_offsets_of_one_pattern_have_no_order(width, method):

@@ -189,8 +189,8 @@ def test_equal_settings_may_be_spelled_differently():
     other = small(A, kernel=kernel, lam=np.float32(1e-2), key=jax.random.key(0))
     assert distances([other, of_a()])[0, 1] < 1e-5
     assert small(A, key=jax.random.PRNGKey(5)).seed == 5
-    with pytest.raises(TypeError, match="item 1 is a ndarray"):
-        squared_distances([of_a(), A])
+    with pytest.raises(TypeError, match=r"`fps\[1\]` is not a fingerprint"):
+        fingerprint_error([of_a(), A])
 
 
 @pytest.mark.parametrize(

@@ -146,13 +146,14 @@ class Comparison(NamedTuple):
         rows, known = ([items[i] for i in members] for items in (self.rows, self.known))
         return self._replace(rows=rows, known=known)
 
-    def padded(self) -> "Comparison":
+    def padded(self, thin: bool = False) -> "Comparison":
         """With masked rows added up to one of a few sizes, where that costs less than compiling.
 
-        Under a transformation, the shapes are the caller's to choose.
+        `thin` says that no n × n matrix is formed. Under a transformation, the caller sets shapes.
         """
         n = len(self.rows[0])
-        if n > _PADDED_SIZES[-1] or any(self.known) or not is_concrete(self):
+        columns = max(512, *(x.shape[1] for x in self.rows)) if thin else n
+        if n * min(columns, n) ** 2 > 2048**3 or any(self.known) or not is_concrete(self):
             return self
         extra = padded_size(n) - n
         mask = np.ones(n, bool) if self.mask is None else self.mask
@@ -195,7 +196,8 @@ def padded_size(n: int) -> int:
 
 def _padded(x: AnyArray, extra: int) -> AnyArray:
     widths = ((0, extra), *[(0, 0)] * (x.ndim - 1))
-    return x if not extra else np.pad(x, widths) if isinstance(x, np.ndarray) else _pad(x, widths)
+    on_host = isinstance(x, np.ndarray) or (device_of(x).platform == "cpu" and not x.committed)
+    return (np.pad if on_host else _pad)(x, widths) if extra else x  # NumPy compiles nothing.
 
 
 _pad = compiled(jnp.pad)
@@ -214,8 +216,11 @@ def comparison(
     **options: Any,
 ) -> Comparison:
     """Check representations and settings. A `Reference` among them brings its own settings."""
-    if relative:
-        settings.check_relative(order)
+    if relative and order != 2:
+        raise ValueError(
+            "`relative=True` needs the Frobenius norm, the only one in which the distance between "
+            "unrelated representations has a closed form. Drop `norm`."
+        )
     if tol is not None:
         settings.check_tolerance(tol, options["method"], options["rank"])
         options["rank"] = None  # The route is the exact one, until a cheaper one is found.
@@ -233,7 +238,10 @@ def comparison(
         route = settings.choose_route(shapes, lam=values, order=order, pairs=pairs, **options)
         grid = values.ndim > 0
     else:
-        _check_agree(list(frozen.values()), options | {"lam": lam, "mask": mask})
+        held, given = [r._settings() for r in frozen.values()], options | {"lam": lam, "mask": mask}
+        both_ways = (pair for s in held[1:] for pair in [(held[0], s), (s, held[0])])
+        for ours, theirs in [(held[0], given), *both_ways]:
+            settings.check_same("reference", ours, theirs)
         route, grid = first._route, first._grid
         settings.lam_grid(route.lam, integrate)
         settings.check_norm(route, order)
@@ -242,16 +250,6 @@ def comparison(
         route, known = settings.widened(route, shapes, known)
     ready = [for_device(x, keep, route.kernel, route.normalize) for x in rows.values()]
     return Comparison(route, ready, keep, known, grid, bool(relative))
-
-
-def _check_agree(references: list[Reference], given: dict[str, Any]) -> None:
-    first, *others = (ref._settings() for ref in references)
-    for ours, theirs in [
-        (first, given),
-        *((first, s) for s in others),
-        *((s, first) for s in others),
-    ]:
-        settings.check_same("reference", ours, theirs)
 
 
 def reference(
@@ -284,11 +282,7 @@ def reference(
     if is_concrete(health):
         check_factored(jax.device_get(health.dimension), jax.device_get(health), ["rep"])
     embedded = smoothers, jax.tree.map(lambda x: x[0], health)
-    return constant(Reference(_copy(one.rows[0]), one.mask, one.route, embedded, one.grid))
-
-
-def _copy(x: AnyArray) -> AnyArray:
-    return x if isinstance(x, np.ndarray) else jnp.copy(x)
+    return constant(Reference(one.rows[0].copy(), one.mask, one.route, embedded, one.grid))
 
 
 @partial(compiled, hurried=True)

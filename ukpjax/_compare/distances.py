@@ -191,27 +191,20 @@ def between_fingerprints(
     root: bool,
 ) -> Float[Array, "... m k"]:
     """Distances or their squares, once `options` are shown not to contradict fingerprints."""
-    for name, rep in (reps | (others or {})).items():
-        if not isinstance(rep, Fingerprint):
-            raise TypeError(
-                f"`{name}` is not a fingerprint, and others are. Pass it through "
-                "`ukpjax.fingerprint` with the same settings."
-            )
+    left, right = fingerprints.listed(reps), fingerprints.listed(others) if others else None
     if options["tol"] is not None:
         raise ValueError(
             "Fingerprints take no `tol`. `fingerprint_error` says how close they come."
         )
-    relative = options.pop("relative")
+    relative, first = options.pop("relative"), left[0]
     if order != 2 or options["mask"] is not None or options["method"] != "auto":
         raise ValueError("Fingerprints give the Frobenius norm only, with no `mask` or `method`.")
-    first = next(iter(reps.values()))
     held = {name: getattr(first, name) for name in ("kernel", "lam", "normalize", "rank")}
-    if all(fp._serves(options["normalize"]) for fp in (reps | (others or {})).values()):
+    if all(fp._serves(options["normalize"]) for fp in [*left, *(right or ())]):
         held["normalize"] = options["normalize"]
     settings.check_same("fingerprint", held | {"filter": "tikhonov", "method": "auto"}, options)
     lam = settings.lam_grid(first.lam, integrate)
-    right = None if others is None else list(others.values())
-    squares = fingerprints.squared_distances(left := list(reps.values()), right)
+    squares = fingerprints.squared_distances(left, right)
     squares = squares / fingerprints.unrelated(left, right) if relative else squares
     squares = norms.integrated(squares, jnp.asarray(lam, squares.dtype)) if integrate else squares
     return _sqrt(squares) if root else squares

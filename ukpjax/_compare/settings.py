@@ -133,14 +133,6 @@ def check_norm(route: Route, order: float) -> None:
         )
 
 
-def check_relative(order: float) -> None:
-    if order != 2:
-        raise ValueError(
-            "`relative=True` needs the Frobenius norm, the only one in which the distance between "
-            "unrelated representations has a closed form. Drop `norm`."
-        )
-
-
 def check_same(owner: str, held: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuse settings that are not provably those that a stored object was made with."""
     for name, value in given.items():

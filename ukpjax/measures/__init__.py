@@ -230,7 +230,8 @@ def _table(
         name, named, mask, options, m * (m - 1) // 2 if right is None else m * len(right)
     )
     n = whole.kept if is_concrete(whole.mask) else len(whole.rows[0])
-    whole = whole if running.get("memory_limit") else whole.padded()
+    thin = whole.route.solver.thin and "metric" not in options
+    whole = whole if running.get("memory_limit") else whole.padded(thin)
     measure = _measure(name, whole, n, options)
     scale = options.get("normalize") or True
     if name not in ("cca", "mutual_knn", "rsa") and scale != "robust" and is_concrete(whole):

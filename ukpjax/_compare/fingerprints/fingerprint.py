@@ -1,6 +1,6 @@
 """Fingerprints: summaries of about 1 MB from which UKP distances can be estimated later."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ from ukpjax._compare.fingerprints.sketches import BLOCKS, TAIL_BLOCKS, Summing, 
 from ukpjax._compare.fingerprints.streams import Chunk, Stream, Survey, head, named, rescaled
 from ukpjax._compare.medians import MEDIAN_ROWS, median_distance
 from ukpjax._compare.settings import lam_grid, normalization, same_setting
-from ukpjax._door import check_count, check_mesh, enumerated, is_concrete, warn
+from ukpjax._door import Named, check_count, check_mesh, enumerated, is_concrete, warn
 from ukpjax._linalg.factorisations import whitening
 from ukpjax._linalg.programs import compiled
 from ukpjax._linalg.separation import squared_separation
@@ -303,7 +303,11 @@ def fingerprint_error(
     """
     if isinstance(fps, Fingerprint) and isinstance(others, Fingerprint):
         return fingerprint_error([fps], [others], relative=relative)[..., 0, 0]
-    fps, others = _listed(fps), None if others is None else _listed(others)
+
+    def side(given: Any, name: str) -> list[Fingerprint]:
+        return [given] if isinstance(given, Fingerprint) else listed(enumerated(given, name))
+
+    fps, others = side(fps, "fps"), None if others is None else side(others, "others")
     _check_comparable(fps, others)
     if not is_concrete(fps, others):
         raise TypeError("`fingerprint_error` reads values, so call it outside `jit` and `vmap`.")
@@ -338,8 +342,15 @@ def fingerprint_error(
     return jnp.asarray(error / np.sqrt(unrelated(fps, others)) if relative else error)
 
 
-def _listed(fps: Fingerprint | Iterable[Fingerprint]) -> list[Fingerprint]:
-    return [fps] if isinstance(fps, Fingerprint) else list(enumerated(fps, "fps").values())
+def listed(reps: Named) -> list[Fingerprint]:
+    """The values, which must all be fingerprints."""
+    for name, fp in reps.items():
+        if not isinstance(fp, Fingerprint):
+            raise TypeError(
+                f"`{name}` is not a fingerprint, and they compare only with each other. Pass it "
+                "through `ukpjax.fingerprint` with the same settings."
+            )
+    return list(reps.values())
 
 
 def _by_block(
@@ -367,11 +378,6 @@ def _by_block(
 def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None) -> None:
     first, everyone = fps[0], [*fps, *(others or ())]
     for i, fp in enumerate(everyone):
-        if not isinstance(fp, Fingerprint):
-            raise TypeError(
-                f"Fingerprints compare only with each other, but item {i} is a "
-                f"{type(fp).__name__}. Call `fingerprint` on it with the same settings."
-            )
         for name in ("rows", "label", "kernel", "lam", "size", "rank", "seed"):
             ours, theirs = getattr(first, name), getattr(fp, name)
             if is_concrete(ours, theirs):

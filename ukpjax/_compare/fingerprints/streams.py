@@ -218,9 +218,7 @@ class _Layer:
             buffer, filled = self._buffer, self._filled
             count = min(len(piece) - taken, height - filled)
             if isinstance(buffer, np.ndarray):
-                self._buffer = buffer.astype(
-                    np.promote_types(buffer.dtype, piece.dtype), copy=False
-                )
+                self._buffer = np.asarray(buffer, np.promote_types(buffer.dtype, piece.dtype))
                 self._buffer[filled : filled + count] = piece[taken : taken + count]
             else:
                 self._buffer = _filled(buffer, piece, np.int32(taken - filled))
@@ -258,12 +256,7 @@ def rescaled(chunk: Chunk, centre: Float[np.ndarray, " width"], scale: float) ->
     return _affine(chunk.values, *terms)
 
 
-_least = compiled(least_row)
-
-
-@compiled
-def _zeros(shape: tuple[int, int], dtype: Any) -> Array:
-    return jnp.zeros(shape, dtype)
+_least, _zeros = compiled(least_row), compiled(jnp.zeros)
 
 
 @compiled
