@@ -14,10 +14,8 @@ from ukpjax._compare.distances import distance, squared_distance
 from ukpjax._compare.explanations import Explanation, explain
 from ukpjax._compare.fingerprints.fingerprint import Fingerprint, fingerprint, fingerprint_error
 from ukpjax._door import ResolutionWarning
-from ukpjax._inference.closeness import Closeness, closer
-from ukpjax._inference.diagnosis import Diagnosis, diagnose
-from ukpjax._inference.intervals import Intervals, intervals
 from ukpjax._inference.rankings import Ranking, ranking
+from ukpjax._inference.reports import Closeness, Diagnosis, Intervals, closer, diagnose, intervals
 
 if TYPE_CHECKING:
     from ukpjax import losses, storage

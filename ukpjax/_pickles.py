@@ -11,7 +11,8 @@ from importlib import import_module
 from typing import Any
 
 # The modules that released pickles name and that are gone, each with all that lay under it.
-_GONE = ("ukpjax._learn", "ukpjax.flows", "ukpjax.probe")
+_GONE: tuple[str, ...] = ("ukpjax._learn", "ukpjax.flows", "ukpjax.probe")
+_GONE += tuple(f"ukpjax._inference.{name}" for name in ("closeness", "diagnosis", "intervals"))
 _HOMES = ("ukpjax", "ukpjax.losses", "ukpjax._flows.proximal")  # Of what has no stable name.
 # A pickled reference is factored again from its rows, so its old parts only have to be read.
 _RETIRED = ("Health", "Huge", "Route", "Smoother")

@@ -45,9 +45,10 @@ def test_collapsed_estimates_are_named(rows, options, message):
     assert message in str(report)
 
 
-def test_huge_rows_are_not_sound():
+def test_huge_rows_are_not_sound_under_the_plain_scaling():
     a = DIGITS[:128] + 500 * np.float32(np.arange(128) % 16 == 0)[:, None]
-    report = ukpjax.diagnose(a, DIGITS[:128, :32], lam=0.1)
+    assert ukpjax.diagnose(a, DIGITS[:128, :32], lam=0.1).sound
+    report = ukpjax.diagnose(a, DIGITS[:128, :32], lam=0.1, normalize=True)
     assert not report.sound
     assert "8 of 128 rows" in report.problems[0]
 

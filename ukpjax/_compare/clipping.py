@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from ukpjax._compare.representations import ROUNDING, unit
+from ukpjax._door import AnyArray
 from ukpjax._linalg.products import matmul
 
 _CORE = 3  # Rows within this many median distances of a typical row give the bulk's radius.
@@ -18,9 +19,9 @@ _FAR = 1e6  # In median distances. Of a row beyond it only the direction counts,
 class Whole(NamedTuple):
     """What is known of all the rows, when the weighted ones are only a sample."""
 
-    mean: Float[Array, " d"]
-    spread: Float[Array, ""]  # The root mean squared distance from that.
-    diameter: Float[Array, ""]  # Between half the largest distance of two rows and all of it.
+    mean: Float[AnyArray, " d"]
+    spread: Float[AnyArray, ""]  # The root mean squared distance from that.
+    diameter: Float[AnyArray, ""]  # Between half the largest distance of two rows and all of it.
 
 
 def clipped(

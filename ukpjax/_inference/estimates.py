@@ -24,6 +24,7 @@ class Estimate(NamedTuple):
     rows: int
     draws: int  # Independent rows, or groups of them.
     fewest: int  # The draws that an error bar needs.
+    level: float
 
     @property
     def standard_error(self) -> Values:
@@ -34,10 +35,10 @@ class Estimate(NamedTuple):
         """The standard error of `corrected`."""
         return np.hypot(self.widening * self.standard_error, self.noise)
 
-    def interval(self, level: float, least: float = -math.inf) -> tuple[Values, Values]:
+    def interval(self, least: float = -math.inf) -> tuple[Values, Values]:
         from scipy.special import stdtrit  # Slow to import.
 
-        margin = stdtrit(len(self.contrasts), (1 + level) / 2) * self.spread
+        margin = stdtrit(len(self.contrasts), (1 + self.level) / 2) * self.spread
         return np.maximum(self.corrected - margin, least), self.corrected + margin
 
     def p_value(self) -> Values:
@@ -90,9 +91,3 @@ class Estimate(NamedTuple):
         step = 10 ** max(len(str(needed)) - 2, 0)
         other = ", or a larger `lam`" if share.any() and not few else ""
         return sound, (*problems, f"{cause} Use about {-(-needed // step) * step:,} rows{other}.")
-
-
-def verdict(rows: int, problems: tuple[str, ...]) -> str:
-    """How a printed report ends."""
-    lines = [f"on {rows} rows: {'not sound' if problems else 'sound'}"]
-    return "\n".join([*lines, *(f"- {problem}" for problem in problems)])

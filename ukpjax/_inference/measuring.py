@@ -22,6 +22,7 @@ from ukpjax._door import (
     ResolutionWarning,
     check_choice,
     check_count,
+    check_fraction,
     checked_rows,
     group_numbers,
     is_concrete,
@@ -71,8 +72,8 @@ class Measured(NamedTuple):
 def estimated(
     left: Named,
     right: Named | None,
-    *,
     measure: str,
+    level: float,
     groups: Any,
     splits: int,
     progress: bool = False,
@@ -84,6 +85,7 @@ def estimated(
     `single` names a caller that takes no grid of λ.
     """
     check_choice(measure, "measure", ["ukp", *(m for m in measures.__all__ if m != "pairwise")])
+    check_fraction(level, "level")
     check_count(splits, "splits", 2)
     if measure in ("cca", "svcca", "pwcca"):
         raise ValueError(
@@ -106,10 +108,10 @@ def estimated(
             f"there are {draws}. Pass at least 4."
         )
     power = 2 if measure in DISTANCES else 1  # A squared distance is smooth at 0.
-    parts = subsampled(found.statistic, kept, numbers, splits, power, progress)
+    contrasts, means, sizes = subsampled(found.statistic, kept, numbers, splits, power, progress)
     dimension = np.broadcast_to(found.dimensions.max(axis=0), value.shape)
     offset = dimension * (not options.get("relative"))
-    line, limit = limits([value**power, *parts.means], [n, *parts.sizes], offset)
+    line, limit = limits([value**power, *means], [n, *sizes], offset)
     if power == 2:
         line, limit = np.sqrt(np.maximum([line, limit], 0))
     if measure == "mutual_knn":  # A neighbourhood of k rows shrinks to a point: there is no limit.
@@ -128,7 +130,7 @@ def estimated(
     estimate = Estimate(
         value,
         limit,
-        parts.contrasts(),
+        contrasts,
         widening=1 + _SHRINKAGE * offset / draws,
         noise=(options.get("tol") or 100 * eps) * np.abs(value) + 10 * eps,
         bend=(limit - line) / (_BEND if smooth else _OTHER_BEND),
@@ -138,6 +140,7 @@ def estimated(
         rows=n,
         draws=draws,
         fewest=_FEWEST if measure == "ukp" else _OTHER_FEWEST,
+        level=level,
     )
     return estimate, found
 

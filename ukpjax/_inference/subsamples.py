@@ -2,7 +2,6 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -19,16 +18,6 @@ SMALL = 512  # Up to this many rows, compiling and calling cost more than comput
 _SPLITS_PER_QUARTERING = 4  # Quarters give only a mean, which needs fewer than a spread does.
 
 
-class Subsamples(NamedTuple):
-    halves: Float[np.ndarray, "splits 2 ..."]
-    means: list[Values]  # Over halves, and over quarters if there are rows enough.
-    sizes: list[float]  # The rows that each of `means` rests on.
-
-    def contrasts(self) -> Float[np.ndarray, "splits ..."]:
-        """Halves are independent, with twice the whole's variance. So these have the whole's."""
-        return (self.halves[:, 0] - self.halves[:, 1]) / 2
-
-
 def subsampled(
     statistic: Statistic,
     rows: Int[np.ndarray, " n"],
@@ -36,8 +25,12 @@ def subsampled(
     splits: int,
     power: int,
     progress: bool,
-) -> Subsamples:
-    """`statistic` on random parts of `rows` that split no group. Means are of its `power`."""
+) -> tuple[Float[np.ndarray, "splits ..."], list[Values], list[float]]:
+    """`statistic` on random parts of `rows` that split no group.
+
+    It gives contrasts between halves; then the mean of its `power` over halves, and over quarters
+    if there are rows enough; and the rows that each mean rests on.
+    """
     halves = [rows[part] for part in _parts(groups, 2, splits)]
     quarters = [rows[part] for part in _parts(groups, 4, -(-splits // _SPLITS_PER_QUARTERING))]
     levels = [level for level in (halves, quarters) if level]
@@ -52,8 +45,9 @@ def subsampled(
             values.append(np.asarray(value, np.float64))
             bar.update(1)
     found = np.split(np.array(values), [len(halves)])
-    return Subsamples(
-        found[0].reshape(splits, 2, *values[0].shape),
+    # Halves are independent, with twice the whole's variance. So contrasts have the whole's.
+    return (
+        (found[0][::2] - found[0][1::2]) / 2,
         [np.mean(level**power, axis=0) for level in found[: len(levels)]],
         [statistics.harmonic_mean(list(map(len, level))) for level in levels],
     )

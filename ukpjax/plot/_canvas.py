@@ -6,6 +6,8 @@ from typing import Any
 from matplotlib import pyplot
 from matplotlib.axes import Axes
 
+Names = Iterable[object] | None
+
 
 def axes(ax: Axes | None, width: float = 6.0, height: float = 4.0) -> Axes:
     """`ax`, or the axes of a new figure of this size in inches."""
@@ -14,12 +16,20 @@ def axes(ax: Axes | None, width: float = 6.0, height: float = 4.0) -> Axes:
     return pyplot.subplots(figsize=(min(width, 24), min(height, 24)), layout="constrained")[1]
 
 
+def listing(ax: Axes | None, names: Sequence[str]) -> Axes:
+    """Axes with a row for each of `names`, from the top down."""
+    ax = axes(ax, 5 + text_room(names), 1.2 + 0.25 * len(names))
+    ax.set_yticks(range(len(names)), names)
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    return ax
+
+
 def literal(text: object) -> str:
     """`text` with its dollar signs escaped, since a pair of them would start a formula."""
     return str(text).replace("$", r"\$")
 
 
-def labels(names: Iterable[object] | None, count: int, argument: str = "names") -> list[str]:
+def labels(names: Names, count: int, argument: str = "names") -> list[str]:
     """One literal label for each of `count` things; their positions if `names` is None."""
     result = [literal(name) for name in (range(count) if names is None else names)]
     if len(result) != count:

@@ -2,17 +2,15 @@
 
 import itertools
 import re
-from collections.abc import Iterable
 
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 from scipy.cluster import hierarchy
 
-from ukpjax._inference.intervals import Intervals
-from ukpjax.plot._canvas import axes, labels, legend, text_room
+from ukpjax._inference.reports import Intervals
+from ukpjax.plot._canvas import Names, axes, labels, legend, listing, text_room
 
-Names = Iterable[object] | None
 _MARKERS = "osD^vP"
 _MOST_ANNOTATED = 12
 _MOST_NAMED = 10  # Curves in a legend: as many as there are colours.
@@ -27,14 +25,7 @@ def heatmap(
     relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Colour an (M, M) matrix. Up to 12 representations, each cell also shows its value.
-
-    Args:
-        distances: The result of `pairwise(reps)`.
-        names: One per representation. A dict gives its keys.
-        label: What the colour bar measures.
-        relative: Whether `pairwise` was given `relative=True`, which the label then says.
-    """
+    """Colour the (M, M) result of `pairwise(reps)`. Up to M = 12, each cell shows its value."""
     matrix = _square(distances)
     ticks = labels(names, len(matrix))
     ax = _colour_cells(matrix, ticks, ticks, _label(label, relative), ax)
@@ -56,17 +47,10 @@ def layers(
     similarity: bool | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Colour one model's layers (rows) against another's, with a dot on each row's nearest.
+    """Colour the (M, N) result of `pairwise(reps, others)`, with a dot on each row's nearest.
 
-    Args:
-        distances: The (M, N) result of `pairwise(reps, others)`.
-        names: M names for the rows. A dict, such as `ukpjax.torch.activations` returns, gives
-            its keys.
-        other_names: N names for the columns.
-        models: Two names for the axes: the model of the rows, and that of the columns.
-        label, relative: As in `heatmap`.
-        similarity: Whether the nearest is the largest. By default, whether `label` is the name of
-            a similarity, such as "CKA" or "linear CKA".
+    `models` are two names, for the rows' axis and the columns'. With `similarity` the nearest is
+    the largest, as it is by default if `label` names a similarity, such as "linear CKA".
     """
     matrix = _finite(distances, "M, N")
     rows, columns = labels(names, len(matrix)), labels(other_names, matrix.shape[1], "other_names")
@@ -89,22 +73,13 @@ def layer_curves(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw a measure layer by layer: its large-sample estimate, in the band of its intervals.
+    """Draw `intervals(layers, others)` at one λ: a banded curve of estimates for each of `others`.
 
-    A hollow dot marks an interval that is not sound.
-
-    Args:
-        found: `intervals(layers, others)` at one λ. Each of `others` gets a curve.
-        names: M names for the layers. A dict gives its keys.
-        other_names: N names for the curves.
-        models: Two names: the model of the layers, and that of the curves.
-        matched: Draw one curve instead, of each layer against the other at the same depth.
-        label: What the vertical axis measures. By default, `found` says.
+    A hollow dot marks an interval that is not sound. `matched` draws one curve instead, of each
+    layer against the other at the same depth. `models` are as in `layers`.
     """
     if not isinstance(found, Intervals):
-        raise TypeError(
-            f"`found` is a {type(found).__name__}. Pass what `ukpjax.intervals` returns."
-        )
+        raise TypeError(f"`found` is a {type(found).__name__}. Pass what `intervals` returns.")
     fields = np.array([_finite(found.corrected, "M, N", "found"), *found.interval, found.sound])
     if matched and fields.shape[1] != fields.shape[2]:
         raise ValueError(
@@ -137,25 +112,16 @@ def dendrogram(
     relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Cluster the representations of an (M, M) matrix and draw the tree.
-
-    Args:
-        distances: The result of `pairwise(reps)`.
-        names: One per representation.
-        linkage: A method of `scipy.cluster.hierarchy.linkage`.
-        label, relative: As in `heatmap`, for the horizontal axis.
-    """
+    """Draw the tree that `scipy.cluster.hierarchy.linkage` finds in `pairwise(reps)`."""
     matrix = _metric(distances)
     leaves = labels(names, len(matrix))
-    ax = axes(ax, 5 + text_room(leaves), 1.2 + 0.25 * len(matrix))
     tree = hierarchy.linkage(matrix[np.triu_indices(len(matrix), 1)], linkage)
     # The limits are set here because SciPy's coincide, with a warning, when every distance is 0.
     drawing = hierarchy.dendrogram(tree, no_plot=True, above_threshold_color="grey")
+    ax = listing(ax, [leaves[i] for i in drawing["leaves"]])
     for x, y, colour in zip(*(drawing[k] for k in ("dcoord", "icoord", "color_list")), strict=True):
         ax.plot(x, (np.array(y) - 5) / 10, color=colour)  # SciPy puts leaves at 5, 15, 25, ...
-    ax.set_yticks(range(len(matrix)), [leaves[i] for i in drawing["leaves"]])
-    ax.set(xlim=(0, 1.05 * tree[:, 2].max() or 1), ylim=(len(matrix) - 0.5, -0.5))
-    ax.set(xlabel=_label(label, relative))
+    ax.set(xlim=(0, 1.05 * tree[:, 2].max() or 1), xlabel=_label(label, relative))
     ax.spines[["top", "right"]].set_visible(False)
     return ax
 
@@ -168,28 +134,21 @@ def model_map(
     relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Place representations in the plane by classical multidimensional scaling.
+    """Place the result of `pairwise(reps)` in the plane by classical multidimensional scaling.
 
-    UKP is a Euclidean distance between smoothers, so this is their principal component analysis.
-    Each axis states its share of the variance: trust the map as far as the two add up to 100%.
-
-    Args:
-        distances: The (M, M) result of `pairwise(reps)`.
-        names: Written beside the points, if given.
-        groups: One label per representation, such as its architecture; sets colour and marker.
-        relative: As in `heatmap`. Such distances are only roughly Euclidean.
+    UKP is a Euclidean distance between smoothers (if relative, only roughly), so this is their
+    principal component analysis: trust it as far as the axes' shares add up to 100%. `groups`, one
+    for each representation, set colours and markers.
     """
-    matrix = _metric(distances)
-    centre = np.eye(len(matrix)) - 1 / len(matrix)
+    m = len(matrix := _metric(distances))
+    centre = np.eye(m) - 1 / m
     variances, directions = np.linalg.eigh(-0.5 * centre @ matrix**2 @ centre)
     variances, directions = np.maximum(variances[::-1], 0), directions[:, ::-1]
     points = directions[:, :2] * np.sqrt(variances[:2])
     shares = variances / (variances.sum() or 1)
 
     ax = axes(ax, 6, 4.5)
-    membership = np.array(
-        labels([""] * len(matrix) if groups is None else groups, len(matrix), "groups")
-    )
+    membership = np.array(labels([""] * m if groups is None else groups, m, "groups"))
     kinds = list(dict.fromkeys(membership))
     dots = [
         ax.scatter(*points[membership == kind].T, marker=marker)
@@ -200,7 +159,7 @@ def model_map(
     if names is not None:
         near = np.linalg.norm(points[:, None] - points, axis=2) < 0.03 * np.ptp(points)
         lines = np.tril(near, -1).sum(axis=1)  # Names of points that coincide are stacked.
-        for name, point, line in zip(labels(names, len(matrix)), points, lines, strict=True):
+        for name, point, line in zip(labels(names, m), points, lines, strict=True):
             offset = (0, 5 + 10 * line)
             ax.annotate(name, point, offset, textcoords="offset points", ha="center", size=8)
     if relative:
@@ -220,15 +179,9 @@ def against_lam(
     relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw distance against λ on logarithmic axes, one curve per pair.
+    """Draw distance against λ on logarithmic axes: a curve for each pair, named if at most 10.
 
-    Args:
-        lam: The grid, of shape (L,).
-        distances: `distance(a, b, lam=lam)`, of shape (L,), or `pairwise(reps, others, lam=lam)`,
-            of shape (L, M, N). Without `others`, each pair is drawn once.
-        names: M names. The legend is drawn for up to 10 pairs.
-        other_names: N names, for `others`.
-        relative: As in `heatmap`.
+    `distances` are those of `distance` or `pairwise` on the grid `lam`: (L,) or (L, M, N).
     """
     grid, values = np.asarray(lam, float), np.asarray(distances, float)
     if grid.ndim != 1 or values.shape[:1] != grid.shape or values.ndim not in (1, 3):
@@ -236,8 +189,7 @@ def against_lam(
             f"`lam` has shape {grid.shape} and `distances` {values.shape}; expected (L,), and (L,) "
             "or (L, M, N). Pass the grid that the distances were computed with."
         )
-    order = np.argsort(grid)
-    ax = axes(ax, 7, 4)
+    order, pairs = np.argsort(grid), []
     if values.ndim == 3:
         (_, m, k), slack = values.shape, 1e-3 * np.abs(values).max()
         within = other_names is None and m == k > 1 and np.allclose(values, values.mT, 0, slack)
@@ -245,12 +197,12 @@ def against_lam(
         rows, columns = np.triu_indices(m, 1) if within else np.indices((m, k)).reshape(2, -1)
         left = labels(names, m)
         right = left if within else labels(other_names, k, "other_names")
-        curves = ax.plot(grid[order], values[order][:, rows, columns], marker=".")
-        if len(curves) <= _MOST_NAMED:
-            pairs = zip(rows, columns, strict=True)
-            legend(ax, curves, [f"{left[i]} – {right[j]}" for i, j in pairs])
-    else:
-        ax.plot(grid[order], values[order], marker=".")
+        pairs = [f"{left[i]} – {right[j]}" for i, j in zip(rows, columns, strict=True)]
+        values = values[:, rows, columns]
+    ax = axes(ax, 7, 4)
+    curves = ax.plot(grid[order], values[order], marker=".")
+    if 0 < len(pairs) <= _MOST_NAMED:
+        legend(ax, curves, pairs)
     scale = "log" if (values > 0).any() else "linear"
     ax.set(xscale="log", yscale=scale, xlabel="λ", ylabel=_label("UKP distance", relative))
     return ax

@@ -7,61 +7,33 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from ukpjax.plot._canvas import axes, literal, text_room
+from ukpjax.plot._canvas import axes, listing, literal
 
 
 def differing_inputs(
     per_input: ArrayLike, inputs: Any = None, *, count: int = 10, ax: Axes | None = None
 ) -> Axes:
-    """Rank the inputs by their share of d², as bars, beside the share of an average input.
+    """Bars for the `count` largest shares in `explain(a, b).per_input`, beside the average.
 
-    Args:
-        per_input: `explain(a, b).per_input`, of shape (n,).
-        inputs: What to show for each: n texts, or images of shape (n, h, w), (n, h, w, 3) or
-            (n, 3, h, w). By default, row numbers.
-        count: How many to show.
+    `inputs` stand in for row numbers: n texts, or images (n, h, w), (n, h, w, 3) or (n, 3, h, w).
     """
     values = _vector(per_input, "per_input", "per_input", inputs, count)
     shares = 100 * values / (values.sum() or 1)
     top = np.argsort(-shares, kind="stable")[:count]
-    chosen = _chosen(inputs, top)
-    average = {"color": "black", "linestyle": ":", "linewidth": 1}
-
-    if np.ndim(chosen[0]) < 2:
-        ax = _beside_texts(shares[top], chosen, ax)
-        ax.axvline(shares.mean(), **average)  # type: ignore[arg-type]
-        ax.set(xlabel="share of d² (%); dotted: average input")
-        return ax
-
-    ax = _below_images(shares[top], chosen, top, ax)
-    ax.axhline(shares.mean(), **average)  # type: ignore[arg-type]
-    ax.set(xlabel="row; dotted: average input", ylabel="share of d² (%)")
-    return ax
+    return _bars(shares, top, inputs, "share of d² (%); dotted: mean", ax, shares.mean())
 
 
 def task_ends(
     task: ArrayLike, inputs: Any = None, *, count: int = 5, ax: Axes | None = None
 ) -> Axes:
-    """Show a task by the inputs with its highest labels and with its lowest.
+    """Bars for the `count` highest and lowest labels in a row of `explain(a, b).tasks`.
 
-    What tells the two ends apart is what one representation sees better than the other.
-
-    Args:
-        task: One row of `explain(a, b).tasks`, of shape (n,).
-        inputs: As in `differing_inputs`.
-        count: How many to show at each end.
+    What tells the two ends apart is what one representation sees better than the other. `inputs`
+    are as in `differing_inputs`.
     """
     values = _vector(task, "task", "tasks[0]", inputs, count)
-    order = np.argsort(-values, kind="stable")
-    ends = np.delete(order, np.s_[count:-count])
-    chosen, colours = _chosen(inputs, ends), np.where(values[ends] > 0, "C0", "C1")
-    if np.ndim(chosen[0]) < 2:
-        ax = _beside_texts(values[ends], chosen, ax, colours)
-        ax.set(xlabel="label in the task")
-    else:
-        ax = _below_images(values[ends], chosen, ends, ax, colours)
-        ax.set(xlabel="row", ylabel="label in the task")
-    return ax
+    ends = np.delete(np.argsort(-values, kind="stable"), np.s_[count:-count])
+    return _bars(values, ends, inputs, "label in the task", ax)
 
 
 def _vector(given: ArrayLike, name: str, field: str, inputs: Any, count: int) -> np.ndarray:
@@ -76,33 +48,27 @@ def _vector(given: ArrayLike, name: str, field: str, inputs: Any, count: int) ->
     return values
 
 
-def _chosen(inputs: Any, rows: np.ndarray) -> list[Any]:
-    return [i if inputs is None else getattr(inputs, "iloc", inputs)[i] for i in rows.tolist()]
-
-
-def _beside_texts(
-    sizes: np.ndarray, chosen: list[Any], ax: Axes | None, colours: Any = None
+def _bars(
+    values: np.ndarray, rows: np.ndarray, inputs: Any, label: str, ax: Axes | None, mark: Any = None
 ) -> Axes:
-    texts = [literal(textwrap.shorten(str(x), 60, placeholder="…")) for x in chosen]
-    ax = axes(ax, 4 + text_room(texts), 1 + 0.28 * len(texts))
-    ax.barh(range(len(texts)), sizes, color=colours)
-    ax.set_yticks(range(len(texts)), texts)
-    ax.set(ylim=(len(texts) - 0.5, -0.5))
-    return ax
-
-
-def _below_images(
-    sizes: np.ndarray, images: list[Any], rows: np.ndarray, ax: Axes | None, colours: Any = None
-) -> Axes:
-    count, low = len(rows), min(1.05 * sizes.min(), 0)
-    ax = axes(ax, 1 + 0.7 * count, 3.2)
-    ax.bar(range(count), sizes, color=colours)
-    ax.set_xticks(range(count), [str(i) for i in rows])
-    ax.set(xlim=(-0.5, count - 0.5), ylim=(low, low + (1.45 * (max(sizes.max(), 0) - low) or 1)))
-    for place, image in enumerate(images):
-        inset = ax.inset_axes(((place + 0.05) / count, 0.72, 0.9 / count, 0.26))
-        inset.imshow(_pixels(image), cmap="gray")
-        inset.set_axis_off()
+    """The values of these rows, beside their texts or below their images, and a line at `mark`."""
+    chosen = [i if inputs is None else getattr(inputs, "iloc", inputs)[i] for i in rows.tolist()]
+    sizes, count, colours = values[rows], len(rows), np.where(values[rows] > 0, "C0", "C1")
+    if texts := np.ndim(chosen[0]) < 2:
+        ax = listing(ax, [literal(textwrap.shorten(str(x), 60, placeholder="…")) for x in chosen])
+        ax.barh(range(count), sizes, color=colours)
+        ax.set(xlabel=label)
+    else:
+        ax, low = axes(ax, 1 + 0.7 * count, 3.2), min(1.05 * sizes.min(), 0)
+        ax.bar(range(count), sizes, color=colours, tick_label=rows)
+        high = low + (1.45 * (max(sizes.max(), 0) - low) or 1)
+        ax.set(xlim=(-0.5, count - 0.5), ylim=(low, high), xlabel="row", ylabel=label)
+        for place, image in enumerate(chosen):
+            inset = ax.inset_axes(((place + 0.05) / count, 0.72, 0.9 / count, 0.26))
+            inset.imshow(_pixels(image), cmap="gray")
+            inset.set_axis_off()
+    if mark is not None:
+        (ax.axvline if texts else ax.axhline)(mark, color="black", linestyle=":", linewidth=1)
     return ax
 
 

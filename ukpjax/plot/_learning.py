@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
 from ukpjax._regression.model import Model
-from ukpjax.plot._canvas import axes, labels, legend, literal, text_room
+from ukpjax.plot._canvas import axes, labels, legend, listing, literal
 
 _MOST_LEVELS = 30
 
@@ -30,13 +30,11 @@ def effect(model: Model, column: str | int, *, ax: Axes | None = None) -> Axes:
         if count > _MOST_LEVELS:
             shown = np.delete(mean[:, 0].argsort(), slice(_MOST_LEVELS // 2, -_MOST_LEVELS // 2))
             name += f" ({_MOST_LEVELS} of {count:,} levels)"
-        names, places = labels(values[shown], len(shown)), np.arange(len(shown))
-        ax = axes(ax, 5 + text_room(names), 1.5 + 0.22 * len(shown))
+        ax, places = listing(ax, labels(values[shown], len(shown))), np.arange(len(shown))
         for i, (own, bars) in enumerate(zip(mean[shown].T, reach[shown].T, strict=True)):
             aside = 0.5 * ((i + 0.5) / mean.shape[1] - 0.5)
             drawn.append(ax.errorbar(own, places + aside, xerr=bars, fmt="o"))
-        ax.set_yticks(places, names)
-        ax.set(xlabel="average prediction", ylabel=name, ylim=(len(shown) - 0.5, -0.5))
+        ax.set(xlabel="average prediction", ylabel=name)
     else:
         if values.dtype.kind == "m":
             values, name = values / np.timedelta64(1, "D"), f"{name} (days)"
@@ -89,12 +87,7 @@ def l1_path(model: Model, *, ax: Axes | None = None) -> Axes:
 
 
 def history(losses: ArrayLike, *, label: str = "ρ", ax: Axes | None = None) -> Axes:
-    """The loss on each batch, faintly, under its running mean over a twentieth of the steps.
-
-    Args:
-        losses: `learn_kernel(...).history`, or any loss for each step.
-        label: The name of the loss.
-    """
+    """Each step's loss, as in `Learned.history`, under its mean over a twentieth of the steps."""
     values = np.asarray(losses, float)
     if values.ndim != 1 or not values.size:
         raise ValueError(f"`losses` has shape {values.shape}. Pass one value for each step.")
