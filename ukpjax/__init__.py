@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from ukpjax import losses, storage
     from ukpjax._flows.losses import rho
     from ukpjax._flows.point_flow import PointFlow, flow_points
-    from ukpjax._flows.proximal import proximal_l1
+    from ukpjax._flows.proximal import proximal_l1, sparsify
     from ukpjax._flows.ridge import KernelRidge, kernel_ridge
     from ukpjax._flows.step import FlowState, flow_init, flow_step
     from ukpjax._flows.training import Learned, learn_kernel
@@ -75,6 +75,7 @@ __all__ = [
     "reference",
     "rho",
     "save",
+    "sparsify",
     "squared_distance",
     "storage",
 ]
@@ -87,7 +88,7 @@ _LATER = {
     "_flows.losses": ("rho",),
     "_regression.model": ("Candidate", "Model"),
     "_flows.point_flow": ("PointFlow", "flow_points"),
-    "_flows.proximal": ("proximal_l1",),
+    "_flows.proximal": ("proximal_l1", "sparsify"),
     "_flows.ridge": ("KernelRidge", "kernel_ridge"),
     "_flows.step": ("FlowState", "flow_init", "flow_step"),
     "_flows.training": ("Learned", "learn_kernel"),

@@ -46,4 +46,5 @@ class Stored(Pytree):
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        vars(self).update(self._completed(fields))
+        for name, value in self._completed(fields).items():
+            object.__setattr__(self, name, value)

@@ -13,9 +13,9 @@ from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, va
 from ukpjax._door import aligned, as_floats, as_spelled, check_present, is_table, time_unit
 from ukpjax._door.arrays import opened
 from ukpjax._door.tables import Table
-from ukpjax._flows.losses import Loss, marginal_likelihood, rho
+from ukpjax._flows.losses import Loss
 from ukpjax._flows.precision import in_float64
-from ukpjax._flows.step import Optimizer
+from ukpjax._flows.proximal import Optimizer
 from ukpjax._regression.classifier import fit_classifier
 from ukpjax._regression.fitting import fit
 from ukpjax.kernels import Kernel
@@ -34,10 +34,10 @@ class _KernelFlow(BaseEstimator):
     l1: float | None = None
     search: Literal["path", "exact"] = "path"
     criterion: Literal["mdl", "rho"] = "mdl"
-    loss: Loss = rho
-    refit: Loss = marginal_likelihood
+    loss: Loss | None = None
+    refit: Loss | None = None
     optimizer: Optimizer | None = None
-    steps: int = 75
+    steps: int = 120
     batch_size: int = 256
     rank: int | None = None
     memory_limit: int | None = None

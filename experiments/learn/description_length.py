@@ -1,4 +1,4 @@
-"""Code length, test error and number of terms along the L1 path, and what each criterion picks."""
+"""Code length, test error and number of terms along `fit`'s path, and what each criterion picks."""
 
 import dataclasses
 from typing import Any
@@ -29,7 +29,7 @@ def _path(config: Config, name: str) -> list[dict[str, Any]]:
     for candidate in model.path:
         ridge = ukpjax.kernel_ridge(candidate.kernel, train, y, nugget=candidate.nugget)
         errors = model.y_shift + model.y_scale * np.asarray(ridge.predict(test)) - split.y_test
-        scores = {key: getattr(candidate, key) for key in ("l1", "terms", "code_length")}
+        scores = {key: getattr(candidate, key) for key in ("terms", "code_length")}
         rows.append(
             scores | {"rho_length": candidate.rho_length, "rmse": np.sqrt(np.mean(errors**2))}
         )
@@ -52,12 +52,11 @@ def run(config: Config, out: Output) -> dict[str, Any]:
             for label, key in (("equation 10", "code_length"), ("equation 13", "rho_length"))
         }
         results[name] = {"path": rows, "choices": choices}
-        ticks = ["–" if row["l1"] is None else f"{row['l1']:.2g}" for row in rows]
-        print(f"{name}\n{'l1':>8}{'terms':>7}{'code':>9}{'eq. 13':>8}{'RMSE':>9}")
-        for i, (tick, row) in enumerate(zip(ticks, rows, strict=True)):
+        print(f"{name}\n{'terms':>7}{'code':>9}{'eq. 13':>8}{'RMSE':>9}")
+        for i, row in enumerate(rows):
             marks = ", ".join(label for label, choice in choices.items() if choice == i)
             print(
-                f"{tick:>8}{row['terms']:7}{row['code_length']:9.1f}{row['rho_length']:8.2f}"
+                f"{row['terms']:7}{row['code_length']:9.1f}{row['rho_length']:8.2f}"
                 f"{row['rmse']:9.4g}  {marks}"
             )
         for ax, (key, label) in zip(axes, panels.items(), strict=True):
@@ -67,8 +66,8 @@ def run(config: Config, out: Output) -> dict[str, Any]:
             ax.set_ylabel(label)
             ax.margins(y=0.12)
         axes[0].set_title(name)
-        axes[-1].set_xticks(range(len(rows)), ticks, rotation=60)
-        axes[-1].set_xlabel("l1 on the path, then the other subsets")
+        axes[-1].set_xticks(range(len(rows)))
+        axes[-1].set_xlabel("candidate, in the order of the path")
     grid[0, 0].legend()
     out.figure("description-length", figure)
     return results

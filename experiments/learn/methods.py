@@ -4,14 +4,7 @@ A split whose targets are integers is a classification, and is scored by log-los
 """
 
 import importlib.util
-import io
-import os
-import subprocess
-import sys
-import tarfile
-import tempfile
 import warnings
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,24 +14,14 @@ import ukpjax
 from experiments.shared.datasets import Split
 
 Scores = dict[str, Any]
-_OF_THE_EXTRA = ("catboost", "lightgbm", "xrfm")
+_OF_THE_EXTRA = ("catboost", "lightgbm", "xrfm", "gpjax")
 _MOST_LENGTHSCALES = 32  # scikit-learn keeps an n × n gradient for each.
-_FIT_OF_A_RELEASE = """
-import sys, jax, numpy as np, ukpjax
-x, y, test = np.load("split.npz").values()
-model = ukpjax.fit(x, y, key=jax.random.key(int(sys.argv[1])))
-np.save("predicted.npy", model.predict(test, return_std=True))
-"""
 
 
-def is_available(method: str, commit: str = "") -> bool:
+def is_available(method: str) -> bool:
     """Whether it can be run here. If not, say why."""
     if method in _OF_THE_EXTRA and not importlib.util.find_spec(method):
         print(f"Leaving out {method}: pip install 'ukpjax[tabular]'")
-        return False
-    command = ["git", "-C", Path(__file__).parent, "cat-file", "-e", commit]
-    if method == "release" and subprocess.run(command, capture_output=True).returncode:
-        print(f"Leaving out the release: this is no clone that has the commit {commit}.")
         return False
     return True
 
@@ -63,19 +46,6 @@ def kernel_flows(split: Split, seed: int, **options: Any) -> Scores:
     model = ukpjax.fit(split.x_train, split.y_train, key=jax.random.key(seed), **options)
     scores = score(split, *model.predict(split.x_test, return_std=True))
     return scores | {"terms": int(np.count_nonzero(model.kernel.theta)), "formula": str(model)}
-
-
-def release(split: Split, seed: int, commit: str) -> Scores:
-    """`ukpjax.fit` as it was at a commit of this repository, in a process of its own."""
-    archive = subprocess.check_output(
-        ["git", "archive", commit, "ukpjax"], cwd=Path(__file__).parents[2]
-    )
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-        tar.extractall(folder, filter="data")
-        np.savez(Path(folder, "split.npz"), *_encoded(split)[:3])
-        command = [sys.executable, "-c", _FIT_OF_A_RELEASE, str(seed)]
-        subprocess.check_call(command, cwd=folder, env=os.environ | {"PYTHONPATH": folder})
-        return score(split, *np.load(Path(folder, "predicted.npy")))
 
 
 def gaussian_process(split: Split) -> Scores:

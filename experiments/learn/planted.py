@@ -1,4 +1,4 @@
-"""Does `fit` find the terms that made the data, and does its L1 path match the exact search?"""
+"""Does `fit` find the terms that made the data, and does its path match the exact search?"""
 
 import dataclasses
 from functools import partial
@@ -63,7 +63,6 @@ def _select(
         "found": np.flatnonzero(model.kernel.theta).tolist(),
         "code_length": best.code_length,
         "subsets": len(model.path),
-        "on_path": best.l1 is not None,
     }
 
 

@@ -14,7 +14,7 @@ from experiments.learn import methods
 from experiments.shared import datasets
 from experiments.shared.datasets import Split
 
-Method = Literal["fit", "release", "catboost", "lightgbm", "xrfm", "gp", "himalaya", "logistic"]
+Method = Literal["fit", "catboost", "lightgbm", "xrfm", "gp", "himalaya", "logistic"]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,12 +26,11 @@ class Config:
     himalaya_draws: Count = 20
     methods: tuple[Method, ...] = ("fit", "gp", "himalaya")
     rows: Count | None = None  # The most that are trained on.
-    release: str = "82673f8"  # The commit whose `fit` is the method "release".
     wild: tuple[Method, ...] = ()  # Run again, with 2% of the training targets multiplied by 100.
 
 
 def run(config: Config, out: Output) -> dict[str, Any]:
-    runs = [(m, False) for m in config.methods if methods.is_available(m, config.release)]
+    runs = [(m, False) for m in config.methods if methods.is_available(m)]
     runs += [(method, True) for method in config.wild if (method, False) in runs]
     results: dict[str, Any] = {}
     for name in config.sets:
@@ -59,7 +58,6 @@ def _fold(
     clean = datasets.regression(name, fold, config.folder).subsample(config.rows, seed)
     calls = {
         "fit": (partial(methods.kernel_flows, seed=seed), []),
-        "release": (partial(methods.release, seed=seed, commit=config.release), ["release"]),
         "catboost": (partial(methods.catboost, seed=seed), []),
         "lightgbm": (partial(methods.lightgbm, seed=seed), []),
         "xrfm": (partial(methods.xrfm, seed=seed), []),
@@ -72,7 +70,7 @@ def _fold(
     }
     scores = {}
     for method, wild in runs:
-        if clean.is_classification and (wild or method in ("release", "himalaya")):
+        if clean.is_classification and (wild or method == "himalaya"):
             continue
         (call, uses), label = calls[method], method + "+wild" * wild
         key = f"{label}-{name}-{fold}" + f"-{_source_digest()}" * (method == "fit")

@@ -1,3 +1,4 @@
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
@@ -35,8 +36,7 @@ def test_a_step_on_many_rows_makes_no_array_of_their_number():
         )
     assert learned.kernel.lengthscale > 0.5
     run, arguments, *_ = calls[-1]
-    arrays, static = arguments[:7], arguments[7:]
-    text = str(jax.make_jaxpr(lambda *arrays: run(*arrays, *static))(*arrays))
+    text = str(eqx.filter_make_jaxpr(run)(*arguments)[0])
     made = [line.split("=")[0] for line in text.splitlines() if " = " in line]
     assert "123457" in text
     assert len(made) > 100

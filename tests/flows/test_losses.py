@@ -2,11 +2,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.test_util import check_grads
 from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
 from ukpjax import kernels
-from ukpjax._flows.losses import half_batch_error, leave_one_out_error, marginal_likelihood, rho
+from ukpjax._flows.losses import flow_loss
+from ukpjax.losses import (
+    code_length,
+    half_batch_error,
+    leave_one_out_error,
+    marginal_likelihood,
+    rho,
+)
 
 N, NUGGET = 21, 0.05
 RNG = np.random.default_rng(0)
@@ -129,3 +137,23 @@ def test_an_indefinite_kernel_is_refused_or_nan_under_jit():
 def test_bad_input_is_refused(x, y, nugget, message):
     with pytest.raises(ValueError, match=message):
         rho(kernels.Gaussian(), x, y, nugget=nugget)
+
+
+@pytest.mark.parametrize(("theta", "numbers"), [([1.0, 0.0], 2), ([0.6, 0.8], 4)])
+def test_code_length_charges_half_log_n_for_each_surviving_number(theta, numbers, x64):
+    kernel = kernels.Dictionary([kernels.Gaussian(1.3), kernels.Gaussian(0.4)], theta)
+    k = theta[0] ** 2 * gram(X, 1.3, 0) + theta[1] ** 2 * gram(X, 0.4, 0) + NUGGET * np.eye(N)
+    expected = Y.size * gaussian_density(k, Y) + numbers / 2 * np.log(N)
+    np.testing.assert_allclose(code_length(kernel, X, Y, nugget=NUGGET), expected, rtol=1e-6)
+
+
+@pytest.mark.parametrize("share", [0.0, 0.3, 1.0])
+def test_the_loss_of_fit_joins_rho_with_the_halfs_error_and_code(share, x64):
+    k, y, half = gram(X, 1.3, NUGGET), Y[:, :1], N // 2
+    gain = np.linalg.solve(k[:half, :half], k[:half, half:]).T
+    errors, schur = y[half:] - gain @ y[:half], k[half:, half:] - gain @ k[:half, half:]
+    logs = np.log(two_solves(k, y)) / 4 + np.log(np.sum(errors**2)) / 2
+    expected = share * (logs + gaussian_density(schur, errors))
+    loss = jax.jit(lambda k, y: flow_loss((k + k.T) / 2, y, jnp.ones(N), 0.0, share))
+    np.testing.assert_allclose(loss(k, y), expected + (1 - share) * gaussian_density(k, y))
+    check_grads(loss, (k, y), order=1, eps=1e-6)

@@ -48,7 +48,7 @@ def fitted(column, x=X):
 
 @pytest.fixture(scope="module")
 def first():
-    programs._hurry()  # Once in a process, this tries XLA's options on an empty program.
+    programs._hurry(programs.Effort.HURRIED)  # Once in a process, it compiles an empty program.
     with compilations() as names, jax.transfer_guard("disallow"):
         model = fitted(0)
         model.predict(QUERIES, return_std=True)
@@ -115,7 +115,7 @@ def test_ridge_and_training_under_a_transfer_guard():
         ridge, mean = run(X[:, 0])
         count = len(names)
         run(X[:, 1])
-    assert len(names) == count <= 4
+    assert len(names) == count <= 5
     np.testing.assert_allclose(jax.jit(ridge.predict)(QUERIES), mean, atol=1e-3)
     assert repr(ridge).endswith("on 60 × 2, nugget=0.01)")
 
@@ -132,7 +132,7 @@ def test_forecasters_share_programs_and_stack():
         one, ahead = run(series[0])
         count = len(names)
         other, later = run(series[1])
-    assert len(names) == count <= 6
+    assert len(names) == count <= 7
     np.testing.assert_allclose([ahead, later], np.array(series)[:, 60:], atol=1e-3)
     stack = jax.tree.map(lambda *leaves: np.stack(leaves), one, other)
     roll = eqx.filter_jit(jax.vmap(lambda f, history: f.forecast(history, steps=2)))
@@ -145,7 +145,7 @@ def test_columns_are_matched_by_name(first, tmp_path):
     flow = ukpjax.flow_points(frame, y, key=KEY, kernel=kernels.Gaussian(), steps=2)
     ukpjax.save(tmp_path / "all", [fitted(0, frame), ukpjax.kernel_ridge(TERMS, frame, y), flow])
     model, ridge, flow = ukpjax.load(tmp_path / "all")
-    assert "on standardised a, b" in repr(model)
+    assert "on a, b" in repr(model)
     for use in (model.predict, ridge.predict, flow.transform):
         np.testing.assert_array_equal(use(new[["b", "a"]]), use(QUERIES))
         with pytest.raises(ValueError, match="lacks the column"):

@@ -7,7 +7,7 @@ import numpy as np
 import optax
 import pytest
 
-from ukpjax import kernels
+from ukpjax import kernels, sparsify
 from ukpjax._flows.losses import rho
 from ukpjax._flows.step import flow_init, flow_step
 from ukpjax._flows.training import learn_kernel
@@ -144,3 +144,32 @@ def test_a_penalty_needs_a_dictionary_and_a_seed_is_not_a_key():
         learn_kernel(kernels.Gaussian(), X, Y, key=KEY, l1=0.1)
     with pytest.raises(TypeError, match=r"jax\.random\.key"):
         train(key=0)
+
+
+def test_grad_passes_through_a_run(x64):
+    @jax.jit
+    def learned_length(gain):
+        y = Y[:40] + gain * X[:40, 0]
+        kernel = learn_kernel(PAIR, X[:40], y, key=KEY, steps=12, l1=0.05).kernel
+        return kernel.terms[0].lengthscale + kernel.theta[0]
+
+    expected = (learned_length(0.3 + 1e-5) - learned_length(0.3 - 1e-5)) / 2e-5
+    assert abs(expected) > 1e-4
+    np.testing.assert_allclose(jax.grad(learned_length)(0.3), expected, rtol=1e-4)
+
+
+def test_a_deep_kernels_state_is_little_larger_than_adams():
+    def size(tree):
+        return sum(leaf.size for leaf in jax.tree.leaves(eqx.filter(tree, eqx.is_array)))
+
+    deep = kernels.Warped(kernels.Gaussian(), eqx.nn.MLP(6, 4, 64, 2, key=KEY))
+    kernel = kernels.Dictionary([deep, kernels.Linear()])
+    params, adam = eqx.filter(kernel, eqx.is_array), optax.adam(0.03)
+    plain = size((params, adam.init(params)))
+    assert size((params, sparsify(adam).init(params))) < 1.02 * plain
+    assert size(flow_init(kernel, optimizer=adam)) < 1.35 * plain
+
+
+def test_lookahead_is_refused_by_name():
+    with pytest.raises(TypeError, match="lookahead"):
+        train(optimizer=optax.lookahead(optax.adam(0.03), 5, 0.5))

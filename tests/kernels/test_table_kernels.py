@@ -8,7 +8,6 @@ from jax.test_util import check_grads
 
 from tests.kernels.test_kernels import SCALES, X, Y, delta, gaussian
 from ukpjax import kernels as K
-from ukpjax._flows.losses import blended_code
 from ukpjax.kernels._levels import GAP, Levels, with_levels
 
 WEIGHTS = np.array([1.0, 2.0, 0.5, 4.0, 2.5])
@@ -53,14 +52,31 @@ def test_the_levels_of_a_category_are_equally_far_apart():
     np.testing.assert_allclose(additive(rows), (np.exp(-apart) + ~differ) / 2, atol=1e-6)
 
 
-def test_the_last_refit_blends_the_likelihood_with_leave_one_out(x64):
-    gram, y, n = gaussian(X, X, SCALES) + 0.1 * np.eye(len(X)), X[:, :1] ** 2, len(X)
-    errors = []
-    for i in range(n):
-        rest = np.arange(n) != i
-        errors.append(y[i] - gram[i, rest] @ np.linalg.solve(gram[rest][:, rest], y[rest]))
-    variance = (y.T @ np.linalg.solve(gram, y)).item() / n
-    nats = (1 + np.log(2 * np.pi * variance) + np.linalg.slogdet(gram)[1] / n) / 2
-    code = jax.jit(lambda gram: blended_code((gram + gram.T) / 2, y, n, 0.0, 0.25))
-    np.testing.assert_allclose(code(gram), 0.75 * nats + 0.25 * np.log(np.linalg.norm(errors)))
-    check_grads(code, (gram,), order=1, eps=1e-6)
+@pytest.mark.parametrize("other", [Y, None])
+def test_smooth_additive_is_a_weighted_mean_of_gaussians(other, x64):
+    expected = np.exp(-(delta(X, X if other is None else other, SCALES) ** 2) / 2) @ WEIGHTS / 10
+    kernel = K.SmoothAdditive(SCALES, WEIGHTS)
+    np.testing.assert_allclose(kernel(X, other), expected, atol=1e-7)
+    check_grads(jax.jit(lambda k, x: k(x, other)), (kernel, X), order=2, eps=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("shape", "wanted", "unwanted"),
+    [
+        ((500, 4), {K.Projected, K.Additive, K.SmoothAdditive, K.Laplace}, {K.RationalQuadratic}),
+        ((100, 1), {K.RationalQuadratic}, {K.Projected, K.Additive, K.Laplace}),
+        ((40, 30), {K.RationalQuadratic}, {K.Projected, K.Additive, K.SmoothAdditive}),
+    ],
+)
+def test_the_default_dictionary_suits_the_tables_shape(shape, wanted, unwanted):
+    kinds = {type(term) for term in K.default_dictionary(np.zeros(shape)).terms}
+    assert kinds >= wanted | {K.Linear, K.Gaussian, K.Matern12}
+    assert not kinds & unwanted
+
+
+def test_a_dropped_term_is_not_evaluated_and_has_no_slope():
+    broken = eqx.tree_at(lambda k: k.log_lengthscale, K.Gaussian(), np.float32(np.nan))
+    kernel = K.Dictionary([K.Gaussian(SCALES), broken], [2.0, 0.0])
+    value, slopes = jax.jit(jax.value_and_grad(lambda k: k(X).sum()))(kernel)
+    np.testing.assert_allclose(value, 4 * gaussian(X, X, SCALES).sum(), rtol=1e-5)
+    assert slopes.raw_theta[1] == 0 == slopes.terms[1].log_lengthscale

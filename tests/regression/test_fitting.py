@@ -91,7 +91,8 @@ def test_options_that_fix_the_number_of_terms(options, terms):
 def test_an_optimiser_of_ones_own_is_the_one_that_runs():
     x, y = np.linspace(-2, 2, 40), np.sin(np.linspace(-2, 2, 40))
     still = fit(x, y, ONE, key=KEY, optimizer=optax.set_to_zero())
-    assert still.kernel.terms[0].lengthscale == 1
+    stretches = np.log(still.kernel.terms[0].lengthscale) / np.log(3)  # It is one of the starts.
+    assert stretches == pytest.approx(np.round(stretches), abs=1e-4)
     assert support(fit(X, Y, DICTIONARY, key=KEY, optimizer=optax.rmsprop(0.03))) == [0, 3]
 
 
@@ -157,8 +158,9 @@ def test_noise_free_data_in_float64_stay_accurate_outside_the_scope():
     errors = np.abs(model.predict(grid) - np.sin(grid))
     assert errors.max() < 1e-6
     assert np.all(errors <= model.error_bound(grid))
+    np.testing.assert_allclose(jax.jit(model.predict)(grid), np.sin(grid), atol=2e-6)
     with pytest.raises(ValueError, match="enable_x64"):
-        jax.jit(lambda x: model.predict(x))(grid)
+        jax.jit(lambda model: model.predict(grid))(model)
 
 
 def test_a_loss_of_ones_own_with_small_batches_and_low_rank():

@@ -10,9 +10,8 @@ from ukpjax import kernels
 from ukpjax._flows.sample import sample_of
 from ukpjax._linalg.programs import compiled
 from ukpjax._regression.ladder import best_rung
-from ukpjax._regression.scores import evidence
+from ukpjax._regression.path import evidence
 from ukpjax._regression.solution import solved
-from ukpjax.kernels._gram import Gram
 from ukpjax.solvers import Cholesky, Nystrom, features
 
 N = 40
@@ -35,19 +34,19 @@ def covariance(a, b, rank):
     return gram(a, marks) @ np.linalg.solve(gram(marks, marks), gram(marks, b))
 
 
-@SOLVERS
-def test_code_length_is_the_gaussian_density_at_its_best_scale(rank, solver, x64):
-    gram = Gram(KERNEL, X, np.ones(N))
-    nats, _, nugget = np.asarray(compiled(evidence)(solver, gram, Y, np.array(0.1), np.array(0.0)))
-    k = covariance(X, X, rank) + nugget * np.eye(N)
-    scale = np.mean(Y * np.linalg.solve(k, Y))
-    np.testing.assert_allclose(nats, -multivariate_normal(cov=scale * k).logpdf(Y[:, 0]), 1e-7)
+def test_code_length_is_the_gaussian_density_at_its_best_scale(x64):
+    weights = np.r_[0, np.linspace(0.5, 2, N - 1)]
+    rows = sample_of(X, np.arange(N), Y, np.sqrt(weights)[:, None], np.full(1, np.nan), N + 8)
+    nats = compiled(evidence)(KERNEL, rows, np.array([0.1]), np.zeros(1))[0]
+    k, y = covariance(X, X, N)[1:, 1:] + np.diag(0.1 / weights[1:]), Y[1:, 0]
+    scale = np.mean(y * np.linalg.solve(k, y))
+    np.testing.assert_allclose(nats, -multivariate_normal(cov=scale * k).logpdf(y), 1e-7)
 
 
 @SOLVERS
 def test_the_solution_matches_refitting_without_each_row(rank, solver, x64, monkeypatch):
     monkeypatch.setattr(features, "_BLOCK", 7)
-    ridge, found, sound = jax.device_get(solved(solver, KERNEL, sample(), np.array([10.0])))
+    ridge, found, sound = jax.device_get(solved(solver, KERNEL, sample(), np.array([10.0]), N))
     found = jax.tree.map(lambda groups: groups[0], found)
     gram = covariance(X, X, rank) + 1 / N  # With the intercept's prior.
 
@@ -97,7 +96,7 @@ def test_a_gram_matrix_that_rounding_leaves_indefinite_gets_a_larger_ridge():
     x = np.float32(X)
     assert np.linalg.eigvalsh(rounded(x, x))[0] < -1e-3
     kernel = kernels.Dictionary([rounded])
-    ridge, _, sound = solved(Cholesky(), kernel, sample(), np.float32([1e-5]))
+    ridge, _, sound = solved(Cholesky(), kernel, sample(), np.float32([1e-5]), N)
     assert sound
     assert np.sqrt(np.mean((ridge.predict(x) - Y) ** 2)) < 0.25
 

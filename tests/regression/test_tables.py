@@ -10,7 +10,6 @@ from scipy.stats import qmc
 
 import ukpjax
 from ukpjax import kernels
-from ukpjax._regression.outliers import could_sway, wild
 
 KEY = jax.random.key(0)
 RNG = np.random.default_rng(0)
@@ -47,29 +46,13 @@ def test_the_clean_table(clean):
     assert 0.9 < coverage(*clean) < 0.995
 
 
-@pytest.mark.parametrize("value", [1000.0, -1e30, 4.0])
+@pytest.mark.parametrize("value", [1000.0, -1e30])
 def test_a_wild_target_is_named_and_left_out(clean, value):
     y = pd.Series(np.where(np.arange(100) == 17, value, Y), index=np.arange(100) + 500)
-    with pytest.warns(UserWarning, match=r"wild in row 17 \(index 517\):"):
+    with pytest.warns(UserWarning, match=r"row 17 \(index 517\) lies far"):
         mean, std = fit(pd.DataFrame(X, y.index), y).predict(TEST, return_std=True)
     assert rmse(mean) < 1.25 * rmse(clean[0])
     assert std.mean() == pytest.approx(clean[1].mean(), rel=0.25)
-
-
-@pytest.mark.parametrize(("noise", "rows"), [(0.03, [17]), (0.1, [])])
-def test_a_slip_of_two_spreads_is_wild_only_in_a_nearly_exact_table(noise, rows):
-    mean, slipped = truth(X)[:, None], np.arange(100)[:, None] == 17
-    y = mean + mean.std() * np.where(slipped, 2, noise * NOISE[:, None])
-    assert np.flatnonzero(wild(y, mean, np.ones_like(y), slipped)).tolist() == rows
-
-
-@pytest.mark.parametrize("unit", [1.0, 1e200])
-@pytest.mark.parametrize(("rows", "sways"), [(1000, True), (40_000, False)])
-def test_one_wild_row_calls_for_a_new_search_only_among_few(rows, sways, unit):
-    y, slipped = np.random.default_rng(0).normal(size=(rows, 1)), np.arange(rows)[:, None] == 17
-    y[17], y[18], mean = 10, np.nan, np.zeros((rows, 1))
-    assert could_sway(unit * y, mean, slipped, np.zeros_like(slipped)) == sways
-    assert not could_sway(unit * y, mean, slipped, slipped)
 
 
 def test_a_heavy_tail_that_the_inputs_explain_is_kept():

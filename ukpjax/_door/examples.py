@@ -6,7 +6,7 @@ import jax
 import numpy as np
 
 from ukpjax._door.alignment import aligned
-from ukpjax._door.arrays import as_floats
+from ukpjax._door.arrays import as_floats, is_concrete
 from ukpjax._door.schema import Schema, described
 from ukpjax._door.tables import array_table, as_table
 
@@ -26,12 +26,12 @@ def described_weighted(x: Any, y: Any, weights: Any) -> tuple[Any, Any, np.ndarr
     y, targets = described(y, "y", missing=True)
     check_paired(x, y, 2)
     weights = np.ones(len(x)) if weights is None else as_floats(weights, "sample_weight")
-    weights = np.asarray(jax.device_get(weights), np.float64)
+    weights = np.asarray(jax.device_get(weights), np.float64) if is_concrete(weights) else weights
     if weights.shape != (len(x),):
         raise ValueError(
             f"`sample_weight` has shape {weights.shape}. Pass one weight for each row: {len(x)}."
         )
-    if (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
+    if is_concrete(weights) and (bad := ~(np.isfinite(weights) & (weights >= 0))).any():
         raise ValueError(
             f"`sample_weight` must be zero or positive, and finite, but is {weights[bad][0]} in "
             f"row {bad.argmax()}."

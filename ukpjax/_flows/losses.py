@@ -7,7 +7,7 @@ scale of K, and all are differentiable in the kernel, `x`, `y` and `nugget`.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,9 @@ from ukpjax._door import as_examples, check_key, check_not_negative, is_concrete
 from ukpjax._flows.units import as_scalar, without_offset
 from ukpjax._linalg.products import add_diagonal, diagonal, matmul
 from ukpjax._linalg.programs import compiled
+from ukpjax.kernels import Dictionary
 from ukpjax.kernels._base import Kernel, as_kernel
+from ukpjax.kernels._measured import nugget_scale
 from ukpjax.solvers import Cholesky
 from ukpjax.solvers.cholesky import Triangle
 
@@ -28,6 +30,7 @@ Targets = Float[Array, "n k"]
 Loss = Callable[..., Scalar]
 
 NUGGET = 1e-2
+RHO, ERROR = 0.25, 0.5  # The weights of their logarithms in `flow_loss`.
 
 
 def rho(
@@ -94,14 +97,30 @@ def marginal_likelihood(
     return _checked(_marginal_likelihood, kernel, x, y, nugget)
 
 
+def code_length(
+    kernel: Kernel,
+    x: Float[ArrayLike, "n ..."],
+    y: Float[ArrayLike, "n ..."],
+    *,
+    nugget: ArrayLike = NUGGET,
+) -> Scalar:
+    """The two-part code by which `fit` chooses: −log p(y | K) + (p/2)·log n, in nats.
+
+    The first part is `marginal_likelihood`, summed over the values of y. p counts the weights of
+    a dictionary's surviving terms and their trainable parameters; those of a column that hardly
+    matters count for less.
+    """
+    return _checked(_data_code, kernel, x, y, nugget)
+
+
 def _checked(
     of_gram: Loss, kernel: Kernel, x: Any, y: Any, nugget: Any, key: PRNGKeyArray | None = None
 ) -> Scalar:
     check_not_negative(nugget, "nugget")
+    kernel = as_kernel(kernel)._for_rows(x)
     x, y = as_examples(x, y)
     if key is not None:
         check_key(key)
-    kernel = as_kernel(kernel)
     value = _evaluate(of_gram, kernel, without_offset(x, kernel), y, as_scalar(nugget), key)
     if is_concrete(value) and not np.isfinite(jax.device_get(value)):
         raise ValueError(
@@ -118,8 +137,11 @@ def _evaluate(
     if key is not None:
         order = jax.random.permutation(key, len(x))
         x, y = x[order], y[order]
-    gram = add_diagonal(kernel(x), nugget)
-    return of_gram(gram, y.astype(gram.dtype))
+    gram = add_diagonal(kernel(x), nugget * nugget_scale(kernel, x))
+    value = of_gram(gram, y.astype(gram.dtype))
+    if of_gram is _data_code:
+        value += jnp.log(len(x)) / 2 * parameter_count(kernel, len(x))
+    return value.astype(gram.dtype)
 
 
 def _unit(y: Targets) -> Targets:
@@ -183,7 +205,7 @@ def _leave_one_out_error(gram: Gram, y: Targets) -> Scalar:
     return jnp.sum(residuals**2) / _nonzero(jnp.sum(y**2))
 
 
-def gaussian_code(energies: Float[Array, " k"], logdet: Array, n: Any, scale: Any) -> Scalar:
+def gaussian_code(energies: Float[Array, " k"], logdet: Any, n: Any, scale: Any) -> Scalar:
     """−log N(y; 0, s·K) per value of y, from each output's yᵀK⁻¹y.
 
     s is `scale` if that is positive, and otherwise each output's best: yᵀK⁻¹y/n.
@@ -193,43 +215,76 @@ def gaussian_code(energies: Float[Array, " k"], logdet: Array, n: Any, scale: An
     return jnp.mean(jnp.where(energies == 0, 0, nats))
 
 
-@jax.custom_jvp
-def _solved(
-    gram: Gram, y: Targets
-) -> tuple[Float[Array, " k"], Scalar, Targets, Float[Array, " n"]]:
-    """yᵀK⁻¹y, log det K, K⁻¹y and the diagonal of K⁻¹."""
+def parameter_count(kernel: Kernel, n: Any) -> Scalar:
+    """One weight for each surviving term, plus the numbers that describe the term to `n` rows."""
+    if not isinstance(kernel, Dictionary):
+        return jnp.asarray(1.0 + kernel._free_numbers(n))
+    counts = jnp.array([1.0 + term._free_numbers(n) for term in kernel.terms])
+    return jnp.where(kernel.theta != 0, counts, 0).sum()
+
+
+class _Parts(NamedTuple):
+    """With K = L Lᵀ, z = L⁻¹y and h for the later half of the rows. All but one are by output."""
+
+    energy: Array  # ‖z‖²
+    late: Array  # ‖z_h‖²
+    error: Array  # ‖L_hh z_h‖², the squared error on h of the fit to the first half
+    logdet: Scalar  # 2 Σ wᵢ log Lᵢᵢ, for a constant weight on each row
+
+
+def _whitened(gram: Gram, y: Targets, weights: Array) -> tuple[_Parts, Triangle, Targets, Targets]:
     factor = _factored(gram)
     z = factor.whiten(y)
-    return jnp.sum(z**2, axis=0), factor.logdet(), factor.unwhiten(z), diagonal(factor.inverse())
+    residuals = matmul(factor.lower, late := _late(z, len(z)))
+    squares = (jnp.square(part).sum(axis=0) for part in (z, late, residuals))
+    logdet = 2 * (weights * jnp.log(diagonal(factor.lower))).sum()
+    return _Parts._make([*squares, logdet]), factor, z, residuals
 
 
-@_solved.defjvp
-def _solved_jvp(primals: tuple[Gram, Targets], tangents: tuple[Gram, Targets]) -> tuple[Any, Any]:
-    factor, (by_gram, by_y) = _factored(primals[0]), tangents
-    z, precision = factor.whiten(primals[1]), factor.inverse()
-    weights = factor.unwhiten(z)
-    moved = by_y - matmul(by_gram, weights)
-    values = jnp.sum(z**2, axis=0), factor.logdet(), weights, diagonal(precision)
-    return values, (
-        jnp.sum(weights * (by_y + moved), axis=0),
-        jnp.sum(precision * by_gram),
-        matmul(precision, moved),
-        -jnp.sum(matmul(precision, by_gram) * precision, axis=1),
+@jax.custom_jvp
+def _parts(gram: Gram, y: Targets, weights: Array) -> _Parts:
+    return _whitened(gram, y, weights)[0]
+
+
+@_parts.defjvp
+def _parts_jvp(primals: tuple, tangents: tuple) -> tuple[_Parts, _Parts]:
+    parts, factor, z, residuals = _whitened(*primals)
+    (by_gram, by_y, _), n, whitener = tangents, len(z), factor.whitener()
+    # u = K⁻¹y is v + w, as for ρ; and the residuals move by aᵀ(dy − dK v).
+    pulled = _late(matmul(factor.lower.T, residuals), n)
+    u, w, a = jnp.split(factor.unwhiten(jnp.hstack([z, _late(z, n), pulled])), 3, axis=1)
+    by_u, by_w, by_v = jnp.split(matmul(by_gram, jnp.hstack([u, w, u - w])), 3, axis=1)
+    return parts, _Parts(
+        (u * (2 * by_y - by_u)).sum(axis=0),
+        (w * (2 * by_y - by_w - 2 * by_v)).sum(axis=0),
+        2 * (a * (by_y - by_v)).sum(axis=0),
+        jnp.sum(matmul(whitener.T * primals[2][None], whitener) * by_gram),
     )
 
 
 def _marginal_likelihood(gram: Gram, y: Targets) -> Scalar:
-    return gaussian_code(*_solved(gram, y)[:2], len(y), 0.0)
+    parts = _parts(gram, y, jnp.ones(len(y), y.dtype))
+    return gaussian_code(parts.energy, parts.logdet, len(y), 0.0)
 
 
-def blended_code(gram: Gram, y: Targets, n: Any, scale: Any, share: Any) -> Scalar:
-    """`gaussian_code`, with a `share` given to the log of the leave-one-out RMSE, also in nats.
+def _data_code(gram: Gram, y: Targets) -> Scalar:
+    return y.size * _marginal_likelihood(gram, y)
 
-    All but `n` rows are those of the identity, with targets of 0.
+
+def flow_loss(gram: Gram, y: Targets, real: Array, scale: Any, share: Any) -> Scalar:
+    """What `fit` descends, in nats a value: `share` of the half-batch loss, and the rest code.
+
+        half-batch loss = ¼ log ρ + ½ log(error on h) + code of h given c
+        code            = −log N(y; 0, s·K) of the whole batch
+
+    Rows that are not `real` are the identity's, with targets of 0. `scale` is `gaussian_code`'s.
     """
-    energies, logdet, weights, precisions = _solved(gram, y)
-    errors = jnp.log(_nonzero(jnp.square(weights / precisions[:, None]).sum(axis=0))).mean() / 2
-    return (1 - share) * gaussian_code(energies, logdet, n, scale) + share * errors
+    on_h = _late(real[:, None], len(y))[:, 0]
+    n, m = jnp.maximum(real.sum(), 1), jnp.maximum(on_h.sum(), 1)
+    energy, late, error, logdet = _parts(gram, y, share * on_h / m + (1 - share) * real / n)
+    logs = RHO * jnp.log(_nonzero(late) / _nonzero(energy)) + ERROR * jnp.log(_nonzero(error))
+    half = logs.mean() + gaussian_code(late, 0, m, scale)
+    return share * half + (1 - share) * gaussian_code(energy, 0, n, scale) + logdet / 2
 
 
 # Each of our losses as a function of the Gram matrix, with its nugget, and the targets.

@@ -18,7 +18,7 @@ from ukpjax._door import (
     described_examples,
     is_concrete,
 )
-from ukpjax._flows.loop import ranked_rows
+from ukpjax._flows.loop import shuffled_rows
 from ukpjax._flows.losses import rho
 from ukpjax._flows.units import shift_and_scale, standardised
 from ukpjax._linalg.products import matmul
@@ -174,7 +174,7 @@ def _score_lengthscales(
     """The mean ρ of a Gaussian kernel at each of `_LENGTHSCALES`, on the same batches."""
 
     def on_batch(key: PRNGKeyArray) -> Array:
-        rows = ranked_rows(key, len(x), (size,))
+        rows = shuffled_rows(jax.random.bits(key, (), np.uint32), len(x), size)
         return lax.map(
             lambda scale: rho(Gaussian(scale), x[rows], y[rows], nugget=nugget), _LENGTHSCALES
         )
@@ -193,7 +193,7 @@ def _flow(
     size: int,
 ) -> tuple[Array, Array, Array]:
     def step(points: Array, draw: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, ...]]:
-        move, rows = draw[0], ranked_rows(draw[1], len(x), (size,))
+        move, rows = draw[0], shuffled_rows(jax.random.bits(draw[1], (), np.uint32), len(x), size)
         anchors = points[rows]
         value, slope = jax.value_and_grad(rho, 1)(kernel, anchors, y[rows], nugget=nugget)
         gram = kernel(points, anchors)

@@ -18,6 +18,7 @@ from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
+from ukpjax.kernels._measured import nugget_scale
 
 # Queries on the host are padded to one of these sizes, so that predicting compiles a few times.
 _CHUNKS = (16, 256, 4096)
@@ -49,7 +50,10 @@ class Predictor(eqx.Module):
         if self.whitener is None:
             return mean, None
         latent = self._latent(queries, matmul(self.whitener, cross), mean)
-        return mean, latent if self.spread is None else self.spread.observed(queries, mean, latent)
+        if self.spread is None:
+            return mean, latent
+        size = nugget_scale(self.kernel, queries)[:, None]
+        return mean, size * self.spread.observed(queries, mean * lax.rsqrt(size), latent / size)
 
     def joint(self, queries: Float[Array, "q d"]) -> tuple[Array, Float[Array, "q q k"]]:
         """The mean, and the covariance of the noise-free function, of a predictor of k outputs."""
@@ -60,7 +64,9 @@ class Predictor(eqx.Module):
         covariance = self.kernel(queries)[..., None] - matmul(stack.mT, stack).transpose(1, 2, 0)
         covariance = jnp.where(jnp.eye(len(mean), dtype=bool)[..., None], latent[None], covariance)
         if self.spread is not None:
-            factor = self.spread.factor(queries, mean, latent) * jnp.sqrt(self.spread.doubt)[None]
+            size = nugget_scale(self.kernel, queries)[:, None]
+            factor = self.spread.factor(queries, mean * lax.rsqrt(size), latent / size)
+            factor *= jnp.sqrt(self.spread.doubt)[None]
             covariance *= factor[:, None] * factor[None]
         return mean, (covariance + covariance.swapaxes(0, 1)) / 2
 

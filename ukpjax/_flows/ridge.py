@@ -1,6 +1,6 @@
 """Kernel ridge regression, with its variance and its pointwise error bound."""
 
-import contextlib
+from collections.abc import Callable
 from typing import Any, Literal, overload
 
 import equinox as eqx
@@ -19,16 +19,18 @@ from ukpjax._door import (
     is_concrete,
 )
 from ukpjax._flows.losses import NUGGET
-from ukpjax._flows.precision import in_float64, working_dtype
+from ukpjax._flows.precision import in_float64, widened, working_dtype
 from ukpjax._flows.predictor import Predictor
 from ukpjax._flows.units import as_scalar, offset_of, without_offset
 from ukpjax._linalg.devices import check_memory, device_of
-from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.programs import compiled, is_traced
 from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import Kernel, as_kernel
 from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._measured import is_measured, nugget_scale
 from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers import Solver
+from ukpjax.solvers.interface import Posterior
 
 _MATRICES_AT_ONCE = 6
 
@@ -70,12 +72,15 @@ class KernelRidge(Stored):
         frame's columns are matched by name.
         """
         rows = self.schema.rows(x)
-        with self._precision(rows):
-            predictor = Predictor(
-                self.kernel, self.x, self.weights, self.whitener if return_std else None
-            )
+        predictor = Predictor(
+            self.kernel, self.x, self.weights, self.whitener if return_std else None
+        )
+
+        def at(rows: Any) -> Any:
             mean, variance = predictor.at(self._joining(rows), self.shift, np.ones(rows.shape[1]))
             return jax.device_put((mean, root(variance)) if return_std else mean)
+
+        return self._in_precision(at, rows)
 
     def error_bound(self, x: ArrayLike, *, norm: ArrayLike | None = None) -> Array:
         """σ(q)·‖u‖, which bounds |u(q) − prediction| if y holds noise-free values of u.
@@ -100,17 +105,20 @@ class KernelRidge(Stored):
         on_host = isinstance(self.x, np.ndarray) and self._float64 and is_concrete(rows)
         return jax.device_get(rows) if on_host else rows
 
-    def _precision(self, rows: Any) -> contextlib.AbstractContextManager:
-        """A scope in which a float64 fit is evaluated in float64, as its large weights need."""
+    def _in_precision(self, function: Callable[[Any], Any], rows: Any) -> Any:
+        """A function that acts row by row; for a float64 fit in float64, as its weights need."""
         kept = self.weights.dtype == np.float64
         if not self._float64 or (kept and working_dtype() == np.float64):
-            return contextlib.nullcontext()
-        if not kept or not is_concrete(rows):
+            return function(rows)
+        if not kept:
             raise ValueError(
-                "This model was fitted in float64, but it or `x` has been traced or put on a "
-                "device in 32-bit mode. Put `with jax.enable_x64():` around the whole call."
+                "This model was fitted in float64, but has been traced or put on a device in "
+                "32-bit mode. Close over it, or put `with jax.enable_x64():` around the whole call."
             )
-        return in_float64()
+        if is_traced(rows):
+            return widened(function, jnp.asarray(rows))
+        with in_float64():
+            return function(rows)
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -147,7 +155,7 @@ def kernel_ridge(
             the result is then NaN.
     """
     check_not_negative(nugget, "nugget")
-    flat, kernel = np.ndim(y) == 1, as_kernel(kernel)
+    flat, kernel = np.ndim(y) == 1, as_kernel(kernel)._for_rows(x)
     x, y, schema, _ = described_examples(x, y, minimum=1)
     task, dtype = solvers.Task(kernel, *x.shape), jax.dtypes.canonicalize_dtype(x.dtype)
     solver: Solver
@@ -188,14 +196,23 @@ def solve_memory(solver: Solver, n: int, dtype: np.dtype) -> int:
 def _solved(
     solver: Solver, gram: Gram, y: Array, nugget: Array, shift: Any, schema: Schema, flat: bool
 ) -> tuple[KernelRidge, Array]:
-    factor, y = solver(gram, nugget), y.astype(gram.x.dtype)
-    weights, whitener, norm = factor.posterior(y)
+    if is_measured(gram.kernel):
+        gram = Gram(gram.kernel, gram.x, jax.lax.rsqrt(nugget_scale(gram.kernel, gram.x)))
+    factor = solver(gram, nugget)
+    posterior = factor.posterior(y := gram.weighted(y.astype(gram.x.dtype)))
+    weights, whitener, norm = posterior if gram.roots is None else unweighted(posterior, gram.roots)
     weights, norm = (weights[:, 0], norm[0]) if flat else (weights, norm)
     settings = shift, bool(y.dtype == np.float64), schema
     ridge = KernelRidge(
         gram.kernel, solver.support(gram), weights, whitener, factor.ridge, norm, *settings
     )
     return ridge, jnp.isfinite(weights).all() & jnp.isfinite(norm).all()
+
+
+def unweighted(posterior: Posterior, roots: Array) -> Posterior:
+    """That of `D K D`, made to act on the kernel's own values."""
+    weights, whitener, norm = posterior
+    return Posterior(roots[:, None] * weights, whitener * roots[None], norm)
 
 
 def root(squares: Any) -> Any:

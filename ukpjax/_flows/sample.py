@@ -9,7 +9,10 @@ from jaxtyping import Array, Float
 
 from ukpjax._door import AnyArray
 from ukpjax._flows.precision import working_dtype
+from ukpjax._flows.units import namespace
 from ukpjax._linalg.batching import rows_at
+from ukpjax.kernels import Kernel
+from ukpjax.kernels._measured import nugget_scale
 
 
 class Sample(NamedTuple):
@@ -39,15 +42,19 @@ def ungrouped(parts: Float[AnyArray, "groups n outputs"]) -> Float[AnyArray, "n 
     return parts.swapaxes(0, 1).reshape(parts.shape[1], -1)
 
 
-def sample_of(
-    x: Any, rows: np.ndarray, y: np.ndarray, roots: np.ndarray, noise: Any, size: int
-) -> Sample:
+def sample_of(x: Any, rows: np.ndarray, y: Any, roots: Any, noise: Any, size: int) -> Sample:
     """The `rows` of `x`, with their (n, k) targets and (n, groups) roots, padded to `size`."""
-    padding = (0, size - len(rows)), (0, 0)
-    weighted = grouped(np.pad(np.where(roots > 0, y, 0) * roots, padding), roots.shape[1])
-    rest = [a.astype(working_dtype()) for a in (weighted, np.pad(roots, padding).T, noise)]
+    xp, padding = namespace(y, roots), ((0, size - len(rows)), (0, 0))
+    weighted = grouped(xp.pad(xp.where(roots > 0, y, 0) * roots, padding), roots.shape[1])
+    rest = [a.astype(working_dtype()) for a in (weighted, xp.pad(roots, padding).T, noise)]
     x = rows_at(x, np.resize(rows, size))
     return Sample(*jax.device_put([x.astype(working_dtype()), *rest]))
+
+
+def measured(kernel: Kernel, sample: Sample) -> Sample:
+    """With each row weighted by the size of its measurement, which sets its share of the nugget."""
+    own = jax.lax.rsqrt(nugget_scale(kernel, sample.x))[None]
+    return sample._replace(y=sample.y * own[..., None], roots=sample.roots * own)
 
 
 def count_of(roots: Float[Array, " n"]) -> Float[Array, ""]:

@@ -4,7 +4,6 @@ The log of the factor is a sum of a few smooth steps, fitted to the leave-one-ou
 must pay for its own description, so a table of even noise gets none.
 """
 
-from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
@@ -15,7 +14,6 @@ from jaxtyping import Array, Bool, Float
 from ukpjax._door import AnyArray
 from ukpjax._linalg.batching import batch_map
 from ukpjax._linalg.products import matmul
-from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Stored
 from ukpjax.kernels._levels import Levels
 
@@ -72,7 +70,6 @@ def _by_input(levels: Levels, x: Array) -> Float[Array, "q steps"]:
     return jnp.tanh(1.5 * offsets).reshape(len(x), -1)
 
 
-@partial(compiled, hurried=True)
 def fitted_steps(
     spread: Spread, x: Array, mean: Array, variance: Array, z: Array, used: Bool[Array, "n k"]
 ) -> tuple[Float[Array, "k steps"], Float[Array, "n k"]]:

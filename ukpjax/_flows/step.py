@@ -1,7 +1,8 @@
 """One step of Sparse Kernel Flows, as a pure function of an explicit state."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -12,21 +13,37 @@ from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ukpjax._door import as_examples, check_loss, check_not_negative, is_concrete
 from ukpjax._flows.losses import NUGGET, Loss, Scalar, rho
-from ukpjax._flows.proximal import soft_threshold
+from ukpjax._flows.proximal import (
+    SLOPES,
+    Optimizer,
+    check_optimizer,
+    first_gauges,
+    first_moments,
+    leaf_name,
+    map_theta,
+    measured_rates,
+    propose,
+    sparse_updates,
+    thetas,
+)
 from ukpjax._flows.units import as_scalar, without_offset
 from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Stored
 from ukpjax.kernels import trainable
 from ukpjax.kernels._base import Kernel, as_kernel
 from ukpjax.kernels._parameters import LOG_LIMIT
-
-Optimizer: TypeAlias = optax.GradientTransformation
-Objective = Callable[[Kernel, Scalar], Scalar]
+from ukpjax.kernels._units import step_factors
 
 ADAM = optax.adam(0.03)
 
-_SMALL = 2.0**-9
-_SLOPES = np.array([1, _SMALL, 2 * _SMALL, 3 * _SMALL])  # Those that the gauges are shown.
+
+class Step(NamedTuple):
+    """What one step descends: a function of the kernel and of `nugget` as θ's rescaling grew it."""
+
+    objective: Callable[[Any, Scalar], Scalar]
+    nugget: Any
+    l1: Any
+    factors: PyTree | None = None  # One on each parameter's update.
 
 
 class FlowState(Stored):
@@ -49,7 +66,8 @@ class FlowState(Stored):
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if "_gauge" in fields:
-            fields["_gauges"] = _copies(fields.pop("_gauge"), fields["kernel"])
+            leaves, needed = fields.pop("_gauge"), _has_theta(fields["kernel"])
+            fields["_gauges"] = tuple(np.stack([leaf] * len(SLOPES)) for leaf in leaves if needed)
         return fields
 
 
@@ -57,12 +75,6 @@ def flow_init(kernel: Kernel, *, optimizer: Optimizer = ADAM) -> FlowState:
     """The state from which `flow_step` starts. Each dictionary's θ is scaled to unit length."""
     check_optimizer(optimizer)
     return _start(as_kernel(kernel), optimizer)
-
-
-def check_optimizer(optimizer: Any) -> None:
-    """Refuse an optimiser's name or factory in its place."""
-    if not hasattr(optimizer, "update"):
-        raise TypeError(f"`optimizer` is {optimizer!r}. Pass one such as `optax.adam(0.03)`.")
 
 
 def flow_step(
@@ -88,10 +100,11 @@ def flow_step(
     """
     check_penalty(l1, state.kernel)
     check_not_negative(nugget, "nugget")
-    x, y = as_examples(x, y)
     check_loss(loss)
-    x = without_offset(x, state.kernel)
-    return _step(state, x, y, as_scalar(l1), as_scalar(nugget), optimizer, loss)
+    shaped = state.kernel._for_rows(x)
+    x, y = as_examples(x, y)
+    x = without_offset(x, shaped)
+    return _step(state, shaped, x, y, as_scalar(l1), as_scalar(nugget), optimizer, loss)
 
 
 def check_penalty(l1: ArrayLike, kernel: Kernel) -> None:
@@ -109,71 +122,79 @@ def _start(kernel: Kernel, optimizer: Optimizer) -> FlowState:
     params, fixed = eqx.partition(kernel, trainable(kernel))
     # astype drops weak types, which would make the second step compile again.
     params = jax.tree.map(lambda p: p.astype(p.dtype), params)
-    params = _map_theta(lambda theta: theta / jnp.linalg.norm(theta), params)
+    params = map_theta(lambda theta: theta / jnp.linalg.norm(theta), params)
     return first_state(eqx.combine(params, fixed), optimizer)
 
 
-def first_state(kernel: Kernel, optimizer: Optimizer, rate: float | None = None) -> FlowState:
+def first_state(kernel: Any, optimizer: Optimizer, rate: float | None = None) -> FlowState:
     """The state before any step. `rate` is as in `descend`."""
-    moments = tuple(jax.tree.leaves(optimizer.init(eqx.filter(kernel, trainable(kernel)))))
-    gauges = _copies(moments, kernel) if rate is None else ()
-    return FlowState(kernel, kernel, moments, gauges, jnp.ones((), float), jnp.zeros((), jnp.int32))
+    params = eqx.filter(kernel, trainable(kernel))
+    gauges = first_gauges(params, optimizer) if rate is None else ()
+    rest = jnp.ones((), float), jnp.zeros((), jnp.int32)
+    return FlowState(kernel, kernel, first_moments(params, optimizer), gauges, *rest)
 
 
-def _copies(moments: tuple[Any, ...], kernel: Kernel) -> tuple[Any, ...]:
-    """The gauges. Only a threshold on θ needs them."""
-    return tuple(
-        (np if isinstance(leaf, np.ndarray) else jnp).stack([leaf] * len(_SLOPES))
-        for leaf in (moments if _has_theta(kernel) else ())
-    )
+@compiled
+def resumed(state: FlowState, optimizer: Optimizer) -> FlowState:
+    """A stored state may hold gauges of every parameter. Only the optimiser knows their shapes."""
+    needed = first_gauges(eqx.filter(state.kernel, trainable(state.kernel)), optimizer)
+    if len(needed) != len(state._gauges):
+        return state
+    pairs = zip(state._gauges, needed, strict=True)
+    gauges = tuple(held[tuple(map(slice, own.shape))] for held, own in pairs)
+    return dataclasses.replace(state, _gauges=gauges)
 
 
 @compiled
 def _step(
-    state: FlowState, x: Array, y: Array, l1: Array, nugget: Array, optimizer: Optimizer, loss: Loss
+    state: FlowState,
+    shaped: Kernel,
+    x: Array,
+    y: Array,
+    l1: Array,
+    nugget: Array,
+    optimizer: Optimizer,
+    loss: Loss,
 ) -> tuple[FlowState, Scalar]:
-    return descend(state, lambda k, grown: loss(k, x, y, nugget=grown), optimizer, l1, nugget)
+    def objective(kernel: Kernel, grown: Scalar) -> Scalar:
+        return loss(like(shaped, kernel), x, y, nugget=grown)
+
+    factors = like(eqx.filter(state.kernel, trainable(state.kernel)), step_factors(shaped, x))
+    return descend(resumed(state, optimizer), Step(objective, nugget, l1, factors), optimizer)
+
+
+def like(model: PyTree, tree: PyTree) -> PyTree:
+    """The leaves of `tree` in the structure of `model`, which may know the shape of a row."""
+    return jax.tree.structure(model).unflatten(jax.tree.leaves(tree))  # type: ignore[attr-defined]
 
 
 def descend(
-    state: FlowState,
-    objective: Objective,
-    optimizer: Optimizer,
-    l1: ArrayLike,
-    nugget: Array,
-    pace: ArrayLike = 1.0,
-    rate: float | None = None,
+    state: FlowState, step: Step, optimizer: Optimizer, rate: float | None = None
 ) -> tuple[FlowState, Scalar]:
-    """`flow_step` on any function of kernel and nugget, with the update multiplied by `pace`.
-
-    `rate` is the optimiser's learning rate, where that is known and need not be measured.
-    """
-    mask = trainable(state.kernel)
+    """`flow_step` on any objective. `rate` is the optimiser's, where it need not be measured."""
+    mask, nugget = trainable(state.kernel), step.nugget
     params, fixed = eqx.partition(state.kernel, mask)
-    grown = nugget * state.growth
     value, updates, moments = propose(
-        lambda p: objective(eqx.combine(p, fixed), grown), params, optimizer, state._moments
+        lambda p: step.objective(eqx.combine(p, fixed), nugget * state.growth),
+        params,
+        optimizer,
+        state._moments,
     )
-    moved = optax.apply_updates(params, jax.tree.map(lambda u: pace * u, updates))
-    gauges, growth = state._gauges, state.growth
-    if _thetas(params):
-        if rate is None:
-            rates, gauges = _measured_rates(params, optimizer, gauges)
-        else:
-            rates = _map_theta(lambda _: rate, params)
-        moved = _map_theta(
-            lambda new, old, size: _shrink(new, old, pace * l1 * size), moved, params, rates
-        )
-        if len(thetas := _thetas(moved)) == 1:
-            # At a fixed nugget, a term that ρ ignores would survive as the one way to lower the
-            # others against it: it would soak up θ's unit length.
-            most = jnp.where((nugget > 0) & (nugget < 1), 1 / nugget, 1)
-            growth = jnp.clip(growth / jnp.sum(thetas[0] ** 2), 1, most)
-        moved = _map_theta(_unit_length, moved)
+    if step.factors is not None:
+        updates = jax.tree.map(jnp.multiply, updates, step.factors)
+    rates, gauges, growth = map_theta(lambda _: rate, params), state._gauges, state.growth
+    if rate is None and thetas(params):
+        rates, gauges = measured_rates(params, optimizer, gauges)
+    updates, squares = sparse_updates(updates, params, rates, step.l1)
+    if len(squares) == 1:
+        # At a fixed nugget, a term that ρ ignores would survive as the one way to lower the
+        # others against it: it would soak up θ's unit length.
+        growth = jnp.clip(growth / squares[0], 1, 1 / jnp.where(nugget > 0, jnp.fmin(nugget, 1), 1))
+    moved = optax.apply_updates(params, updates)
 
-    good = _choose(jnp.isfinite(value), params, eqx.filter(state.last_good, mask))
+    good = chosen(jnp.isfinite(value), params, eqx.filter(state.last_good, mask))
     sound = jnp.isfinite(value) & _in_range(moved)
-    params, moments, growth = _choose(
+    params, moments, growth = chosen(
         sound, (moved, moments, growth), (good, state._moments, state.growth)
     )
     kernel, last_good = eqx.combine(params, fixed), eqx.combine(good, fixed)
@@ -181,83 +202,22 @@ def descend(
     return state, jnp.where(jnp.isnan(value), jnp.inf, value)
 
 
-def propose(
-    function: Callable[[PyTree], Scalar], params: PyTree, optimizer: Optimizer, leaves: tuple
-) -> tuple[Scalar, PyTree, tuple[Array, ...]]:
-    """The value of `function`, the optimiser's update for it, and the optimiser's new leaves."""
-    structure: Any = jax.tree.structure(jax.eval_shape(optimizer.init, params))
-    if structure.num_leaves != len(leaves):
-        raise ValueError("`optimizer` is not the one that this state began with. Pass that one.")
-    value, grad = jax.value_and_grad(function)(params)
-    updates, moments = optax.with_extra_args_support(optimizer).update(
-        grad, structure.unflatten(leaves), params, value=value, grad=grad, value_fn=function
-    )
-    return value, updates, tuple(jax.tree.leaves(moments))
-
-
-def _measured_rates(params: PyTree, optimizer: Optimizer, gauges: tuple) -> tuple[PyTree, tuple]:
-    """The learning rate of each θ, which optax does not expose, and the gauges' new leaves.
-
-    It is the step that a copy of the optimiser takes on a constant unit gradient, schedule and
-    momentum included. But a clip that no real gradient reaches may cut that one short. So where
-    the steps on three small gradients lie on a steeper line, the rate is that line's slope.
-    """
-
-    def on_slope(slope: Array, gauge: tuple) -> tuple[PyTree, tuple]:
-        def bowl(there: PyTree) -> Scalar:  # Unlike a plane, it also stops a line search.
-            offsets = jnp.concatenate(_thetas(there)) - jnp.concatenate(_thetas(params))
-            return jnp.sum((offsets + slope.astype(offsets.dtype)) ** 2) / 2
-
-        return propose(bowl, params, optimizer, gauge)[1:]
-
-    def rate(steps: Array) -> Array:
-        unit, low, middle, high = steps
-        straight = jnp.abs(low - 2 * middle + high) <= 1e-4 * jnp.abs(high - low)
-        slope = jnp.abs(high - low) / (2 * _SMALL)
-        return jnp.where(straight & (slope > 1.01 * jnp.abs(unit)), slope, jnp.abs(unit))
-
-    steps, gauges = jax.vmap(on_slope)(jnp.asarray(_SLOPES), gauges)
-    return _map_theta(rate, steps), gauges
-
-
-def _shrink(moved: Array, before: Array, threshold: Array) -> Array:
-    # Momentum would carry a dropped term back out of zero, where it has no gradient.
-    moved = jnp.where(before == 0, 0, moved)
-    theta = soft_threshold(moved, threshold)
-    largest = jnp.arange(len(moved)) == jnp.argmax(jnp.abs(moved))
-    return jnp.where(jnp.any(theta != 0), theta, largest)
-
-
-def _unit_length(theta: Array) -> Array:
-    theta = theta / jnp.max(jnp.abs(theta))
-    return theta / jnp.linalg.norm(theta)
-
-
-def _name(path: tuple[Any, ...]) -> str:
-    return getattr(path[-1], "name", "")
-
-
-def _thetas(params: PyTree) -> list[Array]:
-    return [leaf for path, leaf in jax.tree.leaves_with_path(params) if _name(path) == "raw_theta"]
-
-
 def _has_theta(kernel: Kernel) -> bool:
-    return bool(_thetas(eqx.filter(kernel, trainable(kernel))))
-
-
-def _map_theta(function: Callable[..., Any], *trees: PyTree) -> PyTree:
-    return jax.tree.map_with_path(
-        lambda path, *leaves: function(*leaves) if _name(path) == "raw_theta" else leaves[0], *trees
-    )
+    return bool(thetas(eqx.filter(kernel, trainable(kernel))))
 
 
 def _in_range(params: PyTree) -> Array:
     checks = [
-        jnp.all(jnp.abs(leaf) < (LOG_LIMIT if _name(path).startswith("log_") else jnp.inf))
+        jnp.all(jnp.abs(leaf) < (LOG_LIMIT if leaf_name(path).startswith("log_") else jnp.inf))
         for path, leaf in jax.tree.leaves_with_path(params)
     ]
     return jnp.all(jnp.array(checks, dtype=bool))
 
 
-def _choose(condition: Array, chosen: PyTree, otherwise: PyTree) -> PyTree:
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b).astype(b.dtype), chosen, otherwise)
+def chosen(condition: Array, then: PyTree, otherwise: PyTree) -> PyTree:
+    """One of two pytrees, without a branch."""
+    return jax.tree.map(
+        lambda a, b: jnp.where(condition, a, b).astype(b.dtype) if eqx.is_array(b) else b,
+        then,
+        otherwise,
+    )

@@ -7,34 +7,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import Mesh
-from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
+from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
 from ukpjax._door import (
-    AnyArray,
     as_examples,
     check_count,
     check_key,
     check_loss,
     check_mesh,
     check_not_negative,
-    fetched,
     is_concrete,
     warn,
 )
-from ukpjax._flows.loop import Step, ranked_rows, shuffled_rows, train
+from ukpjax._flows.loop import Plan, shuffled_rows, train
 from ukpjax._flows.losses import NUGGET, Loss, Scalar, rho
-from ukpjax._flows.step import ADAM, FlowState, Optimizer, check_penalty, flow_init
+from ukpjax._flows.proximal import Optimizer
+from ukpjax._flows.step import ADAM, FlowState, Step, check_penalty, flow_init, resumed
 from ukpjax._flows.units import as_scalar, without_offset
 from ukpjax._linalg.batching import batch_map, spread
 from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
 from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import Kernel, as_kernel
+from ukpjax.kernels._units import step_factors
 
-# One compiled program runs any number of steps up to this, so `steps` never causes a compilation.
-_LONGEST_RUN = 1024
 _PROGRESS_UPDATES = 50
-_MOST_RANKED = 4096  # Rows among which ranking all of them to draw a batch costs next to nothing.
+_UNREAD = 10_000  # The most steps whose losses wait on the device.
 
 
 class Learned(Stored):
@@ -51,8 +49,9 @@ class Learned(Stored):
     nugget: Float[Array, ""]
     history: Float[Array, " steps"]
     state: FlowState
-    # Whether batches come from `ranked_rows`, as those of every run stored in format 1 do.
+    # A stored run goes on as it began: it may rank all the rows for a batch, and scale no step.
     _ranked: bool = eqx.field(static=True, default=True)
+    _scaled: bool = eqx.field(static=True, default=False)
 
 
 def learn_kernel(
@@ -77,6 +76,7 @@ def learn_kernel(
 
     This loops `flow_step` on the device. The first quarter of the steps has no penalty, because
     a dropped term never returns. The data are used as they come: standardise them, or use `fit`.
+    It works under `jit`, `vmap` and `grad`.
 
     Args:
         kernel: Where to start. Every parameter that is not frozen is trained.
@@ -97,15 +97,15 @@ def learn_kernel(
         progress: Show a progress bar.
         pause: Return after this many more steps, even if the run is unfinished.
         resume: A paused result to go on from. With the same other arguments, the run ends
-            exactly as an unbroken one does.
+            as an unbroken one does: exactly on a CPU, and to within rounding on an accelerator.
 
     Warns:
         RuntimeWarning: If some steps diverged. The result then holds the last good kernel.
     """
+    kernel = as_kernel(kernel)._for_rows(x)
     x, y = as_examples(x, y)
     check_key(key)
     check_loss(loss)
-    kernel = as_kernel(kernel)
     check_penalty(l1, kernel)
     check_not_negative(nugget, "nugget")
     counts = {"steps": steps, "batches": batches, "pause": steps if pause is None else pause}
@@ -114,77 +114,70 @@ def learn_kernel(
     check_count(batch_size, "batch_size", minimum=2)
     check_mesh(mesh)
 
-    state = flow_init(kernel, optimizer=optimizer) if resume is None else resume.state
-    history: list[Any] = [] if resume is None else [resume.history]
-    start = 0 if resume is None else len(resume.history)
-    ranked = len(x) <= _MOST_RANKED if resume is None else resume._ranked
-    if start > steps:
+    if resume is None:
+        state, history = flow_init(kernel, optimizer=optimizer), []
+        resume = Learned(kernel, as_scalar(nugget), as_scalar(np.zeros(0)), state, False, True)
+    else:
+        state, history = resumed(resume.state, optimizer), [resume.history]
+    if (start := len(resume.history)) > steps:
         raise ValueError(f"`resume` has taken {start} steps. `steps` must count those too.")
-    stop = min(steps, start + counts["pause"])
-    stride = min(_LONGEST_RUN, -(-steps // _PROGRESS_UPDATES)) if progress else _LONGEST_RUN
-    shape = (batches, min(batch_size, len(x)))
-    x = without_offset(x, kernel)
-    x, y = jax.device_put((x, y))
-    data = x, y, key, as_scalar(l1), as_scalar(nugget)
+    stop, shape = min(steps, start + counts["pause"]), (batches, min(batch_size, len(x)))
+    stride = min(_UNREAD, -(-steps // _PROGRESS_UPDATES)) if progress else _UNREAD
+    x, y, l1, nugget, quarter = jax.device_put(
+        (without_offset(x, kernel), y, as_scalar(l1), as_scalar(nugget), np.int32(steps // 4))
+    )
+    factors = _factors(kernel, x) if resume._scaled else None
+    settings: Any = x, y, key, l1, nugget, quarter, factors, loss, shape, resume._ranked, mesh
     with progress_bar(stop - start, "learn_kernel", progress) as bar:
-        for first in range(start, stop, stride) or [start]:
-            count = min(stride, stop - first)
-            span = np.array([first, count, steps // 4], np.int32)
-            state, values, grown = _run(state, *data, span, shape, ranked, optimizer, loss, mesh)
-            history.append(fetched(values)[:count])
-            bar.update(count)
-    return _conclude(state, grown, history, ranked)
+        for first in range(start, stop, stride):
+            span = range(first, min(first + stride, stop))
+            plan = _Batches(jax.device_put(np.int32(span.stop)), *settings)
+            state, values = train(state, plan, span, optimizer, recorded=True)
+            history.append(values)
+            bar.update(len(span))
+    return _concluded(resume, state, nugget, history)
 
 
-@compiled
-def _run(
-    state: FlowState,
-    x: Array,
-    y: Array,
-    key: PRNGKeyArray,
-    l1: Array,
-    nugget: Array,
-    span: Int[AnyArray, "3"],
-    shape: tuple[int, int],
-    ranked: bool,
-    optimizer: Optimizer,
-    loss: Loss,
-    mesh: Mesh | None,
-) -> tuple[FlowState, Array, Array]:
-    first, count, warm_up = span
-
-    def step(i: Array) -> Step:
-        own = jax.random.fold_in(key, first + i)
-        if ranked:
-            rows = ranked_rows(own, len(x), shape)
-        else:
-            seeds = jax.random.bits(own, shape[:1], np.uint32)
-            rows = jax.vmap(lambda seed: shuffled_rows(seed, len(x), shape[1]))(seeds)
-        return Step(
-            lambda kernel, grown: _mean_loss(loss, kernel, x[rows], y[rows], grown, mesh),
-            jnp.where(first + i < warm_up, 0, l1),
-        )
-
-    state, values = train(state, step, count, optimizer, nugget, recorded=_LONGEST_RUN)
-    return state, values, state.growth * nugget
+_factors = compiled(step_factors)
 
 
-def _mean_loss(
-    loss: Loss, kernel: Kernel, x: Array, y: Array, nugget: Array, mesh: Mesh | None
-) -> Scalar:
-    """The mean loss over the batches along the first axis of `x` and `y`."""
+class _Batches(Plan):
+    x: Array
+    y: Array
+    key: PRNGKeyArray
+    l1: Array
+    nugget: Array
+    warm_up: Array
+    factors: PyTree
+    loss: Loss
+    shape: tuple[int, int]
+    ranked: bool
+    mesh: Mesh | None
 
-    def each(batches: tuple[Array, Array], shared: tuple[Kernel, Array]) -> Array:
-        return batch_map(
-            lambda x, y: loss(shared[0], x, y, nugget=shared[1]), *batches, entries=x.shape[1] ** 2
-        )
+    def rows(self, i: Array) -> Array:
+        key, n, (count, size) = jax.random.fold_in(self.key, i), len(self.x), self.shape
+        if self.ranked:
+            return jax.lax.top_k(jax.random.uniform(key, (count, n), jnp.float32), size)[1]
+        seeds = jax.random.bits(key, (count,), np.uint32)
+        return jax.vmap(lambda seed: shuffled_rows(seed, n, size))(seeds)
 
-    return jnp.mean(spread(each, (x, y), (kernel, nugget), mesh))
+    def step(self, state: FlowState, i: Array, rows: Array) -> Step:
+        def each(batches: tuple[Array, Array], shared: tuple[Kernel, Array]) -> Array:
+            def one(x: Array, y: Array) -> Scalar:
+                return self.loss(shared[0], x, y, nugget=shared[1])
+
+            return batch_map(one, *batches, entries=rows.shape[1] ** 2)
+
+        def mean_loss(kernel: Kernel, nugget: Array) -> Scalar:
+            return jnp.mean(spread(each, (self.x[rows], self.y[rows]), (kernel, nugget), self.mesh))
+
+        return Step(mean_loss, self.nugget, jnp.where(i < self.warm_up, 0, self.l1), self.factors)
 
 
-def _conclude(state: FlowState, nugget: Array, pieces: list[Any], ranked: bool) -> Learned:
-    if not is_concrete(state):
-        return Learned(state.kernel, nugget, jnp.concatenate(pieces), state, ranked)
+def _concluded(begun: Learned, state: FlowState, nugget: Any, pieces: list[Any]) -> Learned:
+    if not is_concrete(state, nugget):
+        traced = state.kernel, nugget * state.growth, jnp.concatenate(pieces), state
+        return Learned(*traced, begun._ranked, begun._scaled)
     history = np.concatenate(jax.device_get(pieces))
     if not np.isfinite(history).any():
         raise ValueError(
@@ -198,4 +191,5 @@ def _conclude(state: FlowState, nugget: Array, pieces: list[Any], ranked: bool) 
             RuntimeWarning,
         )
     kernel = state.last_good if failures else state.kernel
-    return Learned(kernel, nugget, jax.device_put(history), state, ranked)
+    nugget = jax.device_put(np.multiply(*jax.device_get((nugget, state.growth))))
+    return Learned(kernel, nugget, jax.device_put(history), state, begun._ranked, begun._scaled)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._door import AnyArray, is_concrete
+from ukpjax._door import AnyArray, fetched, is_concrete
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
 
@@ -15,6 +15,11 @@ from ukpjax.kernels import Kernel
 def as_scalar(value: ArrayLike) -> Any:
     """A setting as an array, so that a new value compiles nothing."""
     return value if isinstance(value, jax.Array) else np.asarray(value, float)
+
+
+def namespace(*arrays: Any) -> Any:
+    """NumPy, unless one of the arrays is JAX's."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
 def offset_of(x: Any, kernel: Kernel) -> Float[np.ndarray, " d"]:
@@ -29,22 +34,21 @@ def without_offset(x: Any, kernel: Kernel) -> Any:
     return x - offset_of(x, kernel)[None] if isinstance(x, np.ndarray) else x
 
 
-def shift_and_scale(
-    rows: Float[AnyArray, "n d"], eps: ArrayLike = 0.0, weights: np.ndarray | None = None
-) -> tuple[Float[np.ndarray, " d"], Float[np.ndarray, " d"]]:
-    """Each column's mean and standard deviation in float64; 0 if it varies only by rounding.
+def shift_and_scale(rows: Float[AnyArray, "n d"], eps: Any = 0.0, weights: Any = None) -> Any:
+    """Each column's mean and standard deviation; the second is 0 if it varies only by rounding.
 
-    `eps` is the precision of the type that each column came in, as in `Schema.eps`. A NaN
-    takes no part.
+    They are in float64 unless traced. `eps` is the precision of the type that each column came in,
+    as in `Schema.eps`. A NaN takes no part.
     """
     weights = np.ones(len(rows)) if weights is None else weights / weights.max()
-    if isinstance(rows, np.ndarray):
+    if namespace(rows, weights) is np:
         moments = _moments(rows.astype(np.float64, copy=False), weights, np)
     else:
-        moments = jax.device_get(_device_moments(rows, weights.astype(rows.dtype), jnp))
-    first, mean, spread, reach = np.array(moments, np.float64)
-    rounding = np.maximum(2 * np.asarray(eps), 4 * np.finfo(np.float64).eps) * np.abs(first)
-    return first + mean, np.where(reach > rounding, spread, 0)
+        moments = fetched(_device_moments(rows, weights.astype(rows.dtype), jnp))
+    xp = namespace(*moments)
+    first, mean, spread, reach = (moment.astype(float) for moment in moments)
+    rounding = np.maximum(2 * np.asarray(eps), 4 * np.finfo(np.float64).eps) * xp.abs(first)
+    return first + mean, xp.where(reach > rounding, spread, 0)
 
 
 def _moments(rows: Any, weights: Any, xp: Any) -> tuple[Any, ...]:

@@ -24,8 +24,9 @@ from ukpjax._forecast.seasons import LONGEST, Seasons
 from ukpjax._forecast.selection import LAGS, Selection, rule_lead
 from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches
 from ukpjax._linalg.threads import one_thread
-from ukpjax._regression.fitting import check_standardised, fit
+from ukpjax._regression.fitting import fit
 from ukpjax._regression.model import Model
+from ukpjax._regression.settings import Settings
 from ukpjax.kernels import Dictionary, Kernel
 
 _FEWEST_ROWS = 8  # For `delay="auto"`.
@@ -93,7 +94,7 @@ def fit_forecaster(
         )
     check_key(key)
     inspect.signature(fit).bind(None, None, key=key, **options)  # "auto" may never call it.
-    check_standardised(kernel, options.get("standardize", True))
+    Settings(**{name: options[name] for name in options if name in Settings._fields}).check(kernel)
     if automatic and (
         options.get("sample_weight") is not None or not options.get("standardize", True)
     ):

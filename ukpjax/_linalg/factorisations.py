@@ -72,10 +72,19 @@ def _invert_triangle(lower: Square) -> Square:
     return jnp.block([[top, jnp.zeros((h, n - h), lower.dtype)], [corner, bottom]])
 
 
+def _left_inverse(lower: Square) -> Square:
+    n, h = len(lower), len(lower) // 2
+    if n < 1000:
+        return _trsm(lower, jnp.eye(n, dtype=lower.dtype), transpose=True).T
+    top, bottom = _left_inverse(lower[:h, :h]), _left_inverse(lower[h:, h:])
+    corner = -_trsm(lower[:h, :h], matmul(bottom, lower[h:, :h]).T, transpose=True).T
+    return jnp.block([[top, jnp.zeros((h, n - h), lower.dtype)], [corner, bottom]])
+
+
 @jax.custom_jvp
 def invert_triangle(lower: Square) -> Square:
-    """`L⁻¹`."""
-    return looped_on_cpu(_invert_triangle)(lower)
+    """`W = L⁻¹`, solved from `W L = I`. Only then is `W c` as accurate as a solve with `c`."""
+    return looped_on_cpu(_left_inverse)(lower)
 
 
 @invert_triangle.defjvp

@@ -194,6 +194,11 @@ def is_readable(tree: Any) -> bool:
     return not _tracing(jax.tree.leaves(constant(tree)))
 
 
+def is_traced(*trees: Any) -> bool:
+    """Whether results computed from `trees` are tracers, as all results are under `jit`."""
+    return _tracing(jax.tree.leaves(trees))
+
+
 def _tracing(arrays: list[Any]) -> bool:
     # Under a caller's jit, even an operation on constants is traced.
     return any(isinstance(a, jax.core.Tracer) for a in arrays) or isinstance(

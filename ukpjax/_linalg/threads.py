@@ -15,9 +15,9 @@ _pools = functools.cache(ThreadpoolController)
 
 
 @contextlib.contextmanager
-def one_thread() -> Iterator[None]:
+def one_thread(small: bool = True) -> Iterator[None]:
     """For small solves. BLAS threads spin as they wait, and on a busy machine stall each other."""
-    with _pools().limit(limits=1, user_api="blas"):
+    with _pools().limit(limits=1 if small else None, user_api="blas"):
         yield
 
 

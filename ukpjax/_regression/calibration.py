@@ -1,72 +1,98 @@
 """Error bars, from the errors that a fit makes on rows that it leaves out."""
 
 import dataclasses
+from functools import partial
 from typing import Any, NamedTuple
 
-import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from ukpjax._flows.losses import parameter_count
+from ukpjax._flows.sample import Sample, measured, ungrouped
 from ukpjax._flows.spread import LEVEL_QUANTILES, Spread, fitted_steps, step_count
+from ukpjax._linalg.programs import compiled
+from ukpjax._regression.solution import LeftOut
+from ukpjax.kernels import Dictionary
 from ukpjax.kernels._levels import Levels
 
 _FEWEST_ROWS = 50  # From which to learn how the noise varies.
 _ENTRIES = 2**24  # In the matrix of rows and steps.
 
 
-class Errors(NamedTuple):
-    """On the first rows of a sample, in the kernel's own scale. `latent` leaves out the noise."""
+class Calibration(NamedTuple):
+    """By output, in the kernel's own scale."""
 
-    mean: Float[np.ndarray, "n k"]
-    residuals: Float[np.ndarray, "n k"]
-    latent: Float[np.ndarray, "n k"]
-    used: Bool[np.ndarray, "n k"]
+    factor: Float[Array, " k"]  # From the kernel's deviation to standardised y's.
+    spread: Spread
+    error: Float[Array, " k"]  # The root mean square of the errors.
+    noise_share: Float[Array, " k"]  # The nugget's mean share in their variances.
 
 
+@partial(compiled, hurried=True)
 def calibrated(
-    errors: Errors,
-    x: Float[Array, "n d"],
+    kernel: Dictionary,
+    sample: Sample,
+    left_out: LeftOut,
     levels: Levels,
-    nugget: Float[np.ndarray, " k"],
-    scales: Float[np.ndarray, " k"],
-    parameters: float,
-    *,
-    varying: bool,
-) -> tuple[Float[np.ndarray, " k"], Spread]:
-    """The factor from the kernel's deviation to y's, and the `Spread`.
+    noise: tuple[Array, Array, Array],
+    held: Array,
+    varying: Array,
+) -> Calibration:
+    """From the first `held` rows, which the kernel was not trained on; from all if that is 0.
 
-    `scales` are the kernel's variance where declared noise fixes it, and otherwise 0.
+    `noise` holds each group's nugget; the kernel's variance where declared noise fixes it, and
+    otherwise 0; and the mean weight of a row. If `varying`, the bars follow the noise.
     """
-    if len(x) > (most := _ENTRIES // step_count(levels) + _FEWEST_ROWS):
-        errors, x = Errors(*(a[:most] for a in errors)), x[:most]
-    k, used, declared = len(nugget), errors.used, scales > 0
-    variance = errors.latent + nugget
-    knots = _quantiles(errors.mean, used, LEVEL_QUANTILES)
-    bounds, flat = _quantiles(variance, used, [0.01, 0.99]), np.zeros((k, step_count(levels)))
-    doubt = _doubt(used.sum(axis=0), parameters)
-    spread = Spread(levels, *(a.astype(x.dtype) for a in (knots, bounds, flat, nugget, doubt)))
-    z, factors = np.abs(errors.residuals) / np.sqrt(variance), np.ones_like(variance)
-    if varying and used.sum(axis=0).min() >= _FEWEST_ROWS:
-        known = (a.astype(x.dtype) for a in (errors.mean, variance, z))
-        steps, factors = jax.device_get(fitted_steps(spread, x, *known, used & ~declared))
-        spread = dataclasses.replace(spread, coefficients=steps)
+    size = min(left_out.variances.shape[1], _ENTRIES // step_count(levels) + _FEWEST_ROWS)
+    sample = Sample(sample.x[:size], sample.y[:, :size], sample.roots[:, :size], sample.noise)
+    y, x = ungrouped(measured(kernel, sample).y), sample.x
+    roots = jnp.broadcast_to(sample.roots.T, y.shape)
+    nugget, scales = (jnp.broadcast_to(a, y.shape[1:]) for a in noise[:2])
+    used = (roots > 0) & ((held == 0) | (jnp.arange(size) < held))[:, None]
+    n, declared, roots = used.sum(axis=0, dtype=y.dtype), scales > 0, jnp.where(roots > 0, roots, 1)
+
+    residuals: Any = ungrouped(left_out.residuals[:, :size]) / roots
+    mean: Any = y / roots - residuals - left_out.intercept.reshape(1, -1)
+    latent = jnp.maximum(left_out.variances.T[:size] - nugget[None], 0) / roots**2
+    # Declared noise is that of a row of weight 1, and learned noise that of the mean row.
+    nugget = jnp.where(declared, nugget * noise[2], nugget)
+    variance = latent + nugget[None]
+    doubt = _doubt(n, jnp.where(held == 0, parameter_count(kernel, n.max()), 0)).astype(y.dtype)
+    knots, bounds = (
+        _quantiles(mean, used, LEVEL_QUANTILES),
+        _quantiles(variance, used, [0.01, 0.99]),
+    )
+    spread = Spread(levels, knots, bounds, jnp.zeros((len(n), step_count(levels))), nugget, doubt)
+    z = jnp.abs(residuals) / jnp.sqrt(variance)
+    learning = used & (varying & ~declared & (n >= _FEWEST_ROWS))[None]
+    steps, factors = fitted_steps(spread, x, mean, variance, z, learning)
+
+    def average(values: Array) -> Array:
+        return jnp.where(used, values, 0).sum(axis=0) / n
 
     # The least scale at which the z-scores have variance ≤ 1, and 95% of them lie in ±1.96.
     z = z / factors
-    tail = _quantiles(z, used, [0.95], "higher")[:, 0] / 1.96
-    fitted = np.maximum(np.sqrt(np.mean(z**2, axis=0, where=used)), tail)
-    return np.where(declared, np.sqrt(scales), fitted), spread
+    fitted = jnp.maximum(jnp.sqrt(average(z**2)), _quantiles(z, used, [0.95])[:, 0] / 1.96)
+    return Calibration(
+        jnp.where(declared, jnp.sqrt(scales), fitted),
+        dataclasses.replace(spread, coefficients=steps),
+        jnp.sqrt(average(residuals**2)),
+        average(nugget[None] / variance),
+    )
 
 
-def _doubt(n: np.ndarray, parameters: float) -> np.ndarray:
+def _doubt(n: Array, parameters: Array) -> Array:
     """How much larger σ² is at new rows than leave-one-out says: each row helped tune the kernel.
 
     It is Akaike's final prediction error, times what Student's t adds to a 95% interval.
     """
-    p = np.minimum(parameters + 1, n / 2)
+    p = jnp.minimum(parameters + 1, n / 2)
     return (n + p) / (n - p) * (1 + 1.25 / (n - p)) ** 2
 
 
-def _quantiles(values: np.ndarray, used: np.ndarray, at: Any, method: Any = "linear") -> np.ndarray:
-    pairs = zip(values.T, used.T, strict=True)
-    return np.stack([np.quantile(column[kept], at, method=method) for column, kept in pairs])
+def _quantiles(values: Array, used: Bool[Array, "n k"], at: Any) -> Float[Array, "k q"]:
+    """Each is a value that was seen: the next higher one."""
+    ranks = jnp.ceil(np.array([at], np.float32) * (used.sum(axis=0, dtype=np.float32)[:, None] - 1))
+    ordered = jnp.sort(jnp.where(used, values, jnp.inf).T, axis=1, stable=False)
+    return jnp.take_along_axis(ordered, ranks.astype(np.int32), axis=1, mode="clip")

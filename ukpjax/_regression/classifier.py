@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from ukpjax._flows.predictor import Predictor
-from ukpjax._flows.sparse import Sparse
+from ukpjax._flows.ridge import unweighted
 from ukpjax._flows.units import standardised
 from ukpjax._linalg.batching import batch_map
 from ukpjax._linalg.programs import compiled
@@ -19,8 +19,7 @@ from ukpjax._pytrees import Stored
 from ukpjax._regression.fitting import fit
 from ukpjax._regression.model import Model
 from ukpjax._regression.preparation import prepared
-from ukpjax._regression.rounds import layout_of
-from ukpjax._regression.solution import unweighted
+from ukpjax._regression.standardising import layout_of
 from ukpjax.kernels import Dictionary
 from ukpjax.kernels._gram import Gram
 from ukpjax.solvers import Nystrom, Solver
@@ -47,9 +46,9 @@ class Classifier(Stored):
 
     def log_probabilities(self, x: Any) -> Float[np.ndarray, "n k"]:
         model, rows = self.model, self.model._read(x)[0]
-        with model._ridge._precision(rows):
-            predictor = Predictor(Sparse(model.kernel), self.support, self.weights)
-            logits = np.asarray(predictor.at(rows, model.x_shift, model.x_scale)[0]) + self.offsets
+        predictor = Predictor(model.kernel, self.support, self.weights)
+        at = partial(predictor.at, shift=model.x_shift, scale=model.x_scale)
+        logits = np.asarray(model._ridge._in_precision(at, rows)[0]) + self.offsets
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
 
 
@@ -96,7 +95,7 @@ def _logistic(
     A Newton step is a ridge regression on the working response, with the loss's curvature as each
     row's weight. Leaving a row out of the last of them has a closed form.
     """
-    gram = Gram(Sparse(kernel), x, (shares > 0).astype(x.dtype))
+    gram = Gram(kernel, x, (shares > 0).astype(x.dtype))
     read, lengths = solver.read(gram), 0.5 ** jnp.arange(8, dtype=x.dtype)[:, None]
 
     def newton(mark: Array, odds: Array) -> tuple[Array, ...]:

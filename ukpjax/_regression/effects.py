@@ -1,14 +1,12 @@
-"""What a fitted model makes of each column: its share, its effect, and its linear coefficient."""
+"""What a fitted model makes of each column: its share, its effect, and its slope."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import jax
 import numpy as np
 from jaxtyping import Float
 
 from ukpjax._linalg.batching import rows_at
-from ukpjax.kernels import Columns, Kernel, Linear
-from ukpjax.kernels._levels import OneHot
 
 if TYPE_CHECKING:
     from ukpjax._regression.model import Model
@@ -16,6 +14,7 @@ if TYPE_CHECKING:
 _SHUFFLED_ROWS = 512
 _AVERAGED_ROWS = 64
 _GRID = 50
+_STRAIGHT = 0.99
 _ENTRIES = 2**24  # In the rows that are predicted at once.
 
 
@@ -26,23 +25,28 @@ def training_rows(model: "Model", count: int) -> Float[np.ndarray, "rows p"]:
     return np.asarray(jax.device_get(rows_at(model._ridge.x, rows)), np.float64)
 
 
-def column_variances(model: "Model", chosen: np.ndarray) -> Float[np.ndarray, "chosen k"]:
+def shuffled(model: "Model", chosen: np.ndarray) -> tuple[Float[np.ndarray, "chosen k"], ...]:
     """Half the mean squared change in the standardised prediction when a column is shuffled.
 
-    For independent columns that is Sobol's total effect, times the prediction's variance.
+    For independent columns that is Sobol's total effect, times the prediction's variance. It also
+    gives the slope of that change in the column's own, or 0 unless a line explains nearly all.
     """
     rows, owners = training_rows(model, _SHUFFLED_ROWS), model._encoder.owners
     turns = range(1, min(len(rows), 1 + -(-_SHUFFLED_ROWS // len(rows))))
     order = np.random.default_rng(0).permutation(len(rows))
     others = np.vstack([rows[np.roll(order, turn)] for turn in turns] or [rows])
     rows = np.resize(rows[order], others.shape)
-    before, width = model._standard(rows)[0], len(chosen)
-    changes = []
+    before, width = model._standard(rows), len(chosen)
+    variances, slopes = [], []
     for columns in np.array_split(chosen, min(-(-width * rows.size // _ENTRIES), width)):
         mixed = np.where(columns[:, None, None] == owners, others, rows).reshape(-1, len(owners))
-        after = model._standard(mixed)[0].reshape(len(columns), *before.shape)
-        changes.append(np.square(after - before, dtype=float).mean(axis=1) / 2)
-    return np.concatenate(changes)
+        after = model._standard(mixed).reshape(len(columns), *before.shape)
+        changes, steps = (after - before).astype(float), (others - rows).T[columns, :, None]
+        total, reach = np.square(changes).mean(axis=1), np.square(steps).mean(axis=1)
+        slope = (changes * steps).mean(axis=1) / np.where(reach > 0, reach, 1)
+        variances.append(total / 2)
+        slopes.append(np.where(slope**2 * reach > _STRAIGHT * total, slope, 0))
+    return np.concatenate(variances), np.concatenate(slopes)
 
 
 def effect_of(model: "Model", place: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -67,21 +71,3 @@ def effect_of(model: "Model", place: int) -> tuple[np.ndarray, np.ndarray, np.nd
     moments = [model._joint(np.where(own, value, rows)) for value in values]
     mean = np.stack([mean.mean(axis=0) for mean, _ in moments])
     return shown, mean, np.sqrt(np.maximum([cov.mean(axis=(0, 1)) for _, cov in moments], 0))
-
-
-def slopes(model: "Model", term: Any, theta: float) -> Float[np.ndarray, "d k"] | None:
-    """A linear term's coefficients in y's units for each of x's, with 0 for a category."""
-    if not _is_linear(term):
-        return None
-    ridge = model._ridge
-    width, (x, weights) = len(model.x_shift), jax.device_get((ridge.x, ridge.weights))
-    axes = np.vstack([np.eye(width), np.zeros(width)]).astype(x.dtype)
-    with ridge._precision(axes):
-        values = jax.device_get(term(axes, x)) @ np.asarray(weights, np.float64)
-    numeric = np.array(model.schema.kinds)[model._encoder.owners] != "category"
-    per_unit = numeric / model.x_scale
-    return theta**2 * (values[:-1] - values[-1]) * per_unit[:, None] * model.y_scale.ravel()
-
-
-def _is_linear(term: Kernel) -> bool:
-    return _is_linear(term.kernel) if isinstance(term, Columns | OneHot) else type(term) is Linear

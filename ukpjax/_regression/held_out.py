@@ -12,11 +12,11 @@ import numpy as np
 from jaxtyping import Array
 
 from ukpjax._flows.predictor import Predictor
-from ukpjax._flows.ridge import KernelRidge
-from ukpjax._flows.sample import Sample
+from ukpjax._flows.ridge import KernelRidge, unweighted
+from ukpjax._flows.sample import Sample, measured
 from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.programs import compiled
-from ukpjax._regression.solution import LeftOut, Solution, of_groups, unweighted
+from ukpjax._regression.solution import LeftOut, Solution, of_groups
 from ukpjax.kernels import Dictionary, Kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.solvers.iterative import MOST_STEPS, Iterative
@@ -40,7 +40,7 @@ def solved_iteratively(
     floor = 0.1 * float(np.finfo(dtype).eps) ** (1 / 3)  # About what rounding lets it reach.
     tol = 2.0 ** round(np.log2(np.clip(worth, floor, LOOSEST_TOL)))  # Each is compiled anew.
     solver = dataclasses.replace(solver, tol=tol)
-    kernel, ridges = kernel.pruned(), (nugget * _RIDGES).astype(dtype)
+    kernel, ridges = jax.device_get(kernel).pruned(), (nugget * _RIDGES).astype(dtype)
     held = max(min(_HELD_OUT, n // 5), 1)
     residuals, variances = jax.device_get(_tried(solver, kernel, sample, ridges, held))
     errors = np.square(residuals).mean(axis=(1, 2))
@@ -61,7 +61,7 @@ def _tried(
     solver: Iterative, kernel: Kernel, sample: Sample, ridges: Array, held: int
 ) -> tuple[Array, Array]:
     """At each ridge, the residuals and the variances of the first `held` rows given the others."""
-    x, y, roots = sample.x, sample.y[0], sample.roots[0]
+    x, (y,), (roots,), _ = measured(kernel, sample)
     shared = solver.decompose(solver.read(Gram(kernel, x[held:], roots[held:])))
     weights = jax.vmap(lambda ridge: solver.factor(shared, ridge).solve(y[held:]))(ridges)
 
@@ -78,7 +78,7 @@ def _tried(
 def _whole(
     solver: Iterative, kernel: Kernel, sample: Sample, ridge: Array
 ) -> tuple[KernelRidge, Array]:
-    x, y, roots = sample.x, sample.y[0], sample.roots[0]
+    x, (y,), (roots,), _ = measured(kernel, sample)
     posterior = unweighted(solver(Gram(kernel, x, roots), ridge).posterior(y), roots)
     found = of_groups(kernel, x, *member((posterior, ridge), None))
     return found, jnp.isfinite(found.weights).all()

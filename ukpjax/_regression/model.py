@@ -3,10 +3,13 @@
 import dataclasses
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal, overload
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
@@ -22,23 +25,25 @@ from ukpjax._door import (
     fetched,
     is_concrete,
 )
+from ukpjax._flows.precision import in_float64
 from ukpjax._flows.predictor import Predictor
 from ukpjax._flows.ridge import KernelRidge, root
-from ukpjax._flows.sparse import Sparse
 from ukpjax._flows.spread import Spread
 from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.factorisations import eigh
 from ukpjax._linalg.products import matmul
-from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.programs import compiled, is_traced
 from ukpjax._pytrees import Stored
-from ukpjax._regression.effects import column_variances, effect_of, slopes
+from ukpjax._regression.effects import effect_of, shuffled
 from ukpjax._regression.encoding import Encoding
+from ukpjax._regression.formulas import formula_of
 from ukpjax._regression.preparation import warn_of_gaps
-from ukpjax._regression.trial import padded_stack
 from ukpjax._regression.updating import updated
-from ukpjax.kernels import Dictionary, trainable
-from ukpjax.kernels._base import number_text
+from ukpjax.kernels import Dictionary, Kernel, trainable
+from ukpjax.kernels._measured import constant_at, is_measured
 from ukpjax.kernels._profiles import safe_sqrt
+
+_EPS = float(np.finfo(np.float32).eps)
 
 
 class Candidate(Stored):
@@ -47,11 +52,9 @@ class Candidate(Stored):
     Attributes:
         kernel: The refitted dictionary, with θ exactly 0 for the terms left out.
         nugget: Its noise variance, relative to the kernel.
-        l1: The penalty at which the subset appeared on the L1 path; None if it is not on it.
+        l1: The penalty on all of θ that gave it; None where one term had a heavier one.
         terms: How many terms it has.
-        code_length: −log p(y | K, noise) + (p/2)·log n in nats, for standardised y, where p
-            counts the terms' weights and trainable parameters. Those of a column that hardly
-            matters count for less.
+        code_length: Its `losses.code_length`, for standardised y.
         rho_length: ρ + (terms/2)·log n, the criterion printed as equation 13 of the MDL paper.
     """
 
@@ -63,43 +66,47 @@ class Candidate(Stored):
     rho_length: float
 
 
-def stacked_path(path: Sequence[Candidate], size: int) -> Candidate:
-    """The candidates' trained numbers as arrays of `size` rows, however many there were.
-
-    A penalty of −1 stands for None, and 0 terms for a row that is padding.
-    """
+def _stacked(path: Sequence[Candidate]) -> Candidate:
     mask = trainable(path[0].kernel)
     rows = [
         dataclasses.replace(c, kernel=eqx.filter(c.kernel, mask), l1=-1.0 if c.l1 is None else c.l1)
         for c in path
     ]
-    stack = padded_stack(rows, max(size, len(path)))
-    terms = np.where(np.arange(len(stack.terms)) < len(path), stack.terms, 0).astype(np.int32)
-    return dataclasses.replace(stack, terms=terms, l1=stack.l1.astype(float))
+    return jax.tree.map(lambda *leaves: np.stack(leaves), *rows)
 
 
-class Model(Stored):
+class _Doubled:
+    """A place outside the pytree, so that models stack whether or not they hold anything there."""
+
+    __slots__ = ("_double",)
+
+
+class Model(Stored, _Doubled):
     """A learned kernel with its kernel ridge predictor. Printing it gives the formula.
 
     Models from one dictionary, search and shape of data are pytrees of one structure, whichever
     terms survived. So they share compiled programs, and a stack of them can be passed to `vmap`.
+    One that `fit` took to float64 predicts in that, except as a pytree: passed through a JAX
+    transformation or a tree map, it is the float32 fit that its attributes describe.
 
     Attributes:
         kernel: The chosen dictionary, on standardised x. A dropped term keeps its place, with
             θ exactly 0.
+        kernel_in_units: The same on x − x_shift, with its lengths in the data's units.
         path: Every `Candidate` that was scored, in the order of the search.
         ridge: The predictor on standardised x and y, without the dropped terms. If outputs have
             their own noise, its nugget and σ are the noisiest one's.
         x_shift: Standardised x is (x − x_shift) / x_scale.
-        x_scale: See `x_shift`. It is infinite for a column that was constant, and is ignored.
-            Both also cover the columns that the default dictionary adds for gaps and dates.
+        x_scale: See `x_shift`. It is 1 if the kernel reads x in its own units, and infinite for a
+            constant column, which is ignored. Both also cover the columns added for gaps and dates.
         y_shift: y is y_shift + y_scale · standardised y. It is the fitted intercept.
         y_scale: See `y_shift`.
         calibration: The factor from the kernel's own standard deviation to standardised y's.
     """
 
     kernel: Dictionary
-    _path: Candidate  # From `stacked_path`.
+    # A stack of the trained numbers. A penalty of −1 stands for None, and 0 terms for no candidate.
+    _path: Candidate
     _ridge: KernelRidge  # With the dropped terms in their places.
     x_shift: Float[np.ndarray, " d"]
     x_scale: Float[np.ndarray, " d"]
@@ -110,6 +117,10 @@ class Model(Stored):
     _encoding: Encoding | None = None
     _spread: Spread | None = None
     _used: Int[np.ndarray, ""] | None = None  # The rest of the predictor's rows are spare places.
+
+    @property
+    def kernel_in_units(self) -> Kernel:
+        return self.kernel._in_units(self.x_scale)
 
     @property
     def path(self) -> tuple[Candidate, ...]:
@@ -173,10 +184,14 @@ class Model(Stored):
         if return_std and return_cov:
             raise ValueError("Pass `return_std` or `return_cov`, not both.")
         rows, guessed = self._read(x)
+        rows = self._resolved(rows)
         if return_cov:
-            return self._joint(rows, self.x_shift, self.x_scale)
+            return self._precise._joint(rows, self._precise.x_shift, self._precise.x_scale)
+        return self._precise._marginal(rows, guessed, return_std)
+
+    def _marginal(self, rows: Any, guessed: np.ndarray | None, return_std: bool) -> Any:
         mean, variance = self._moments(rows, return_std, self._spread)
-        mean = self.y_shift + self.y_scale * mean
+        mean = self._intercept(rows) + self.y_scale * mean
         if not return_std:
             return mean
         if self._spread is None:
@@ -184,7 +199,7 @@ class Model(Stored):
         variance = self.calibration**2 * variance
         if guessed is not None:
             columns = np.flatnonzero(guessed.any(axis=0))
-            unknown = guessed[:, columns] @ column_variances(self, columns)
+            unknown = guessed[:, columns] @ shuffled(self, columns)[0]
             variance = variance + unknown.reshape(variance.shape)
         return mean, self.y_scale * root(variance)
 
@@ -194,7 +209,8 @@ class Model(Stored):
         check_count(count, "count")
         mean, covariance = self.predict(x, return_cov=True)
         unit = self.y_scale + (self.y_scale == 0)
-        with self._ridge._precision(mean):
+        double = self._precise._ridge._float64 and not is_traced(mean, key)
+        with in_float64() if double else nullcontext():
             draws = fetched(_draws(key, covariance / unit**2, int(count)))
         return mean[None] + unit * draws
 
@@ -221,15 +237,21 @@ class Model(Stored):
                 f"{changed.any(axis=1).argmax()}. Call `fit` on all the rows."
             )
         warn_of_gaps(targets, np.arange(len(targets)))
-        targets = (targets - self.y_shift.ravel()) / np.where(
-            self.y_scale > 0, self.y_scale, 1
-        ).ravel()
+        model = self._updated(rows, targets)
+        return (
+            model if self._precise is self else model._with(self._precise._updated(rows, targets))
+        )
+
+    def _updated(self, rows: np.ndarray, targets: np.ndarray) -> "Model":
+        k, intercept = self.y_shift.size, self._intercept(rows)
+        targets = targets - np.reshape(intercept, (-1, k))
+        targets /= np.where(self.y_scale > 0, self.y_scale, 1).ravel()
         nugget = fetched(self._ridge.nugget if self._spread is None else self._spread.nugget)
-        rows, ridge = (rows - self.x_shift) / self.x_scale, self._ridge
-        with ridge._precision(rows):
-            ridge = updated(ridge, self._count, rows, targets, np.resize(nugget, k))
-            weights = jax.device_get(ridge.weights)
-            ridge = jax.device_get(ridge) if isinstance(self._ridge.x, np.ndarray) else ridge
+        rows = (rows - self.x_shift) / self.x_scale
+        absorb = partial(updated, self._ridge, self._count, y=targets, nugget=np.resize(nugget, k))
+        ridge = self._ridge._in_precision(absorb, rows)
+        weights = jax.device_get(ridge.weights)
+        ridge = jax.device_get(ridge) if isinstance(self._ridge.x, np.ndarray) else ridge
         if not np.isfinite(weights).all():
             raise ValueError(
                 f"`x` or `y` lies too far from the training rows for {weights.dtype}. Check units."
@@ -248,8 +270,9 @@ class Model(Stored):
         """
         if norm is not None:
             check_not_negative(norm, "norm")
-        norm = fetched(self._ridge.norm).reshape(self.y_scale.shape) if norm is None else norm
-        return self.y_scale * norm * root(self._moments(self._read(x)[0], True)[1])
+        model = self._precise
+        norm = fetched(model._ridge.norm).reshape(self.y_scale.shape) if norm is None else norm
+        return self.y_scale * norm * root(model._moments(self._read(x)[0], True)[1])
 
     @property
     def importances(self) -> dict[str | int, float]:
@@ -258,7 +281,7 @@ class Model(Stored):
         A share is in proportion to how much the predictions at training rows change, in mean
         square, when the column is shuffled. Several outputs count alike.
         """
-        variances = column_variances(self, np.arange(self.schema.width)).sum(axis=1)
+        variances = shuffled(self, np.arange(self.schema.width))[0].sum(axis=1)
         variances = variances if variances.any() else np.ones_like(variances)
         shares: dict[str | int, float] = {}
         names: Any = self.schema.names or range(len(variances))
@@ -278,37 +301,32 @@ class Model(Stored):
     def formula(self, names: Sequence[str] | None = None) -> str:
         """The kernel as text, one term a line, with `names` for the columns or the frame's own.
 
-        A linear term's coefficients follow, in y's units for each unit of a column, or each day.
+        Lengths are in the data's units. The columns that play no part follow; then those in which
+        the prediction is a straight line, with its slope for each unit of a column, or each day.
         """
         width, names = self.schema.width, self.schema.names if names is None else names
         if names is not None and len(names) != width:
             raise ValueError(f"`names` has {len(names)} entries. Pass one per column: {width}.")
-        unnamed = names is None and len(self.x_shift) == width
-        labels = self._encoder.names(
-            [str(name) for name in names or (f"x{j}" for j in range(width))]
-        )
-        kept = self.kernel.pruned()
-        pairs = list(zip(kept.terms, kept.theta, strict=True))
-        terms = [
-            Dictionary([k], np.array([theta])).formula(None if unnamed else labels)
-            for k, theta in pairs
-        ]
-        columns = "x" if unnamed else ", ".join(labels)
-        columns = columns if (self.x_scale == 1).all() else f"standardised {columns}"
-        nugget = number_text(fetched(self._ridge.nugget))
-        lines = ["k = " + "\n  + ".join(terms), f"on {columns}, with nugget {nugget}"]
-        if linear := [found for pair in pairs if (found := slopes(self, *pair)) is not None]:
-            for i, own in enumerate(np.sum(linear, axis=0).T):
-                text = " ".join(f"{own[j]:+.3g} * {labels[j]}" for j in np.flatnonzero(own))
-                lines += [f"linear part{f' of y{i}' * (self.y_shift.size > 1)}: {text}"] * bool(
-                    own.any()
-                )
-        return "\n".join(lines)
+        return formula_of(self, [str(name) for name in names or (f"x{j}" for j in range(width))])
 
     def __str__(self) -> str:
         return self.formula() if self._is_single(self.x_shift, 1) else super().__repr__()
 
     __repr__ = __str__
+
+    @property
+    def _precise(self) -> "Model":
+        """Its float64 fit, if it has one, or else itself."""
+        return getattr(self, "_double", self)
+
+    def _with(self, double: "Model") -> "Model":
+        object.__setattr__(self, "_double", double)
+        return self
+
+    def _written(self) -> dict[str, Any]:
+        return super()._written() | ({} if self._precise is self else {"_double": self._precise})
+
+    __getstate__ = _written
 
     @property
     def _count(self) -> int:
@@ -321,37 +339,70 @@ class Model(Stored):
 
     def _read(self, x: Any) -> tuple[Any, np.ndarray | None]:
         """`x` as `Encoding.read` gives it."""
-        rows = self._ridge._joining(self.schema.rows(x, missing=True))
+        if is_measured(self.kernel):
+            self.kernel._for_rows(x)  # It checks the operators' indices.
+        rows = self._precise._ridge._joining(self.schema.rows(x, missing=True))
         return self._encoder.read(rows, self.schema)
+
+    def _resolved(self, rows: Any) -> Any:
+        """Refuse float32 rows whose rounding the kernel would feel, or make them NaN."""
+        finer = np.resize(np.array(self.schema.eps) < _EPS, self.schema.width)
+        if rows.dtype == np.float64 or not finer.any():
+            return rows
+        shift, scale = fetched((self.x_shift, self.x_scale))
+        steps = _EPS / 2 * abs(shift) / scale * np.pad(finer, (0, len(shift) - len(finer)))
+        if is_concrete(steps) and steps.max() < 1e-5:
+            return rows
+        with jax.ensure_compile_time_eval():
+            felt = fetched(_is_felt(self.kernel, self._ridge.x, steps, self._ridge.nugget))
+        if is_concrete(felt) and felt:
+            raise ValueError(
+                f"`x` is in float32, which cannot resolve column {steps.argmax()} at its offset of "
+                f"{shift[steps.argmax()]:.3g}. Pass NumPy float64 outside `jit`, or subtract the "
+                "offset before fitting."
+            )
+        return rows if is_concrete(felt) else jnp.where(felt, jnp.nan, rows)
+
+    def _intercept(self, rows: Any) -> Any:
+        """`y_shift`, as each row measures it."""
+        if not is_measured(self.kernel):
+            return self.y_shift
+        constant = fetched(constant_at(self.kernel, rows))
+        return constant.reshape(-1, *[1] * self.y_shift.ndim) * self.y_shift
 
     def _predictor(self, with_variance: bool, spread: Spread | None = None) -> Predictor:
         ridge: Any = self._ridge
         variance = (ridge.whitener, spread) if with_variance else ()
-        return Predictor(Sparse(ridge.kernel), ridge.x, ridge.weights, *variance)
+        return Predictor(ridge.kernel, ridge.x, ridge.weights, *variance)
 
     def _moments(self, rows: Any, with_variance: bool, spread: Spread | None = None) -> Any:
-        with self._ridge._precision(rows):
-            moments = self._predictor(with_variance, spread).at(rows, self.x_shift, self.x_scale)
+        at = partial(
+            self._predictor(with_variance, spread).at, shift=self.x_shift, scale=self.x_scale
+        )
+        moments = self._ridge._in_precision(at, rows)
         return jax.tree.map(lambda a: fetched(a).reshape(len(rows), *self.y_shift.shape), moments)
 
-    def _standard(self, rows: np.ndarray, with_variance: bool = False) -> tuple[Any, Any]:
-        """The predictor's own mean and σ² at standardised rows, (m, k)."""
-        with self._ridge._precision(rows):
-            return self._predictor(with_variance).at(rows, *_unchanged(rows))
+    def _standard(self, rows: np.ndarray) -> Float[np.ndarray, "m k"]:
+        """The predictor's own mean at standardised rows."""
+        at = self._predictor(False).at
+        return self._ridge._in_precision(lambda rows: at(rows, *_unchanged(rows))[0], rows)
 
     def _joint(self, rows: Any, *units: Any) -> tuple[Any, Any]:
         """The mean and covariance in y's units. Without `units`, `rows` are standardised."""
-        with self._ridge._precision(rows):
-            predictor = self._predictor(True, self._spread)
-            mean, covariance = map(fetched, predictor.jointly_at(rows, *units or _unchanged(rows)))
+
+        def of_all(row: Any) -> Any:  # All the rows as one, since each bears on the others.
+            at = self._predictor(True, self._spread).jointly_at
+            return member(fetched(at(row.reshape(rows.shape), *units or _unchanged(rows))), None)
+
+        mean, covariance = member(self._ridge._in_precision(of_all, rows.reshape(1, -1)), 0)
         shape = len(rows), *self.y_shift.shape
         covariance = (self.y_scale * self.calibration) ** 2 * covariance.reshape(len(rows), *shape)
-        return self.y_shift + self.y_scale * mean.reshape(shape), covariance
+        return self._intercept(rows) + self.y_scale * mean.reshape(shape), covariance
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
         if "path" in fields:
-            fields["_path"] = stacked_path(fields.pop("path"), 1)
+            fields["_path"] = _stacked(fields.pop("path"))
             fields["_ridge"] = fields.pop("ridge")
             fields["schema"] = fields["_ridge"].schema
         return fields
@@ -359,6 +410,13 @@ class Model(Stored):
 
 def _unchanged(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros(rows.shape[1]), np.ones(rows.shape[1])
+
+
+@compiled
+def _is_felt(kernel: Kernel, x: Array, steps: Array, nugget: Array) -> Array:
+    """Whether a move by `steps` changes the function by more than the noise, and than rounding."""
+    gram = kernel(jnp.stack([x[0], x[0] + steps.astype(x.dtype)]))
+    return gram[0, 0] + gram[1, 1] - 2 * gram[0, 1] > jnp.maximum(nugget.min(), 1e-5 * gram[0, 0])
 
 
 @compiled

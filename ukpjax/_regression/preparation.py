@@ -3,14 +3,17 @@
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ukpjax._door import AnyArray, Schema, as_floats, described_weighted, warn
+from ukpjax._door import AnyArray, Schema, as_floats, described_weighted, is_concrete, warn
 from ukpjax._flows.units import shift_and_scale, standardised
 from ukpjax._linalg.batching import rows_at
+from ukpjax._linalg.programs import is_traced
 from ukpjax._regression.copies import originals
 from ukpjax._regression.encoding import Encoding, levels_of
+from ukpjax._regression.outliers import slips
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._levels import Levels, with_levels
 
@@ -38,13 +41,29 @@ class Prepared(NamedTuple):
 
 
 def prepared(
-    x: Any, y: Any, sample_weight: Any, kernel: Kernel | None, *, standardize: bool, merged: bool
+    x: Any,
+    y: Any,
+    sample_weight: Any,
+    kernel: Kernel | None,
+    *,
+    standardize: bool,
+    merged: bool,
+    checked: bool = False,
 ) -> Prepared:
-    """`kernel` is the user's own, if any. With `merged`, copies become one heavier row."""
+    """`kernel` is the user's own, if any.
+
+    With `merged`, copies become one heavier row. If the targets are `checked`, a slip is set aside.
+    """
+    if not is_concrete(x, y, sample_weight):
+        return _as_they_are(x, y, sample_weight, kernel, standardize)
+    if is_traced():  # Work on the device could not be read back.
+        x, y = (jax.device_get(a) if isinstance(a, jax.Array) else a for a in (x, y))
     outputs, labels = as_floats(y, "y").shape[1:], x.index if hasattr(x, "iloc") else None
     x, y, weights, schema, targets = described_weighted(x, y, sample_weight)
     y, given = np.asarray(jax.device_get(y), np.float64), len(y)
     warn_of_gaps(y[weights > 0], np.flatnonzero(weights > 0), labels)
+    if checked:
+        y = _without_slips(x, y, weights > 0, schema, labels)
     kept = np.flatnonzero((weights > 0) & ~np.isnan(y).all(axis=1))
     if (counts := (~np.isnan(y[kept])).sum(axis=0)).min() < 2:
         raise ValueError(
@@ -78,6 +97,33 @@ def prepared(
     x = points if standardize and not codes.any() else standardised(x, shift, scale)
     units = schema, encoding, levels, shift, scale, targets.eps, outputs, labels
     return Prepared(x, rows, y[rows], np.bincount(sets, weights), places, *units)
+
+
+def _as_they_are(
+    x: Any, y: Any, weights: Any, kernel: Kernel | None, standardize: bool
+) -> Prepared:
+    """Traced arrays, whose values can decide no shape."""
+    outputs = as_floats(y, "y").shape[1:]
+    x, y, weights, schema, targets = described_weighted(x, y, weights)
+    (shift, scale), rows = shift_and_scale(x, schema.eps, weights), np.arange(len(x))
+    encoding, levels = Encoding.plain(shift), Levels.of([None] * schema.width)
+    scale = jnp.where(scale > 0, scale, np.inf)
+    if kernel is not None and not standardize:
+        shift, scale = shift * kernel._shiftable(schema.width), jnp.ones_like(scale)
+    units: Any = schema, encoding, levels, shift, scale, targets.eps, outputs, None
+    return Prepared(standardised(x, shift, scale), rows, y, weights, rows, *units)
+
+
+def _without_slips(x: Any, y: np.ndarray, used: np.ndarray, schema: Schema, labels: Any) -> Any:
+    marks = slips(x, np.where(used[:, None], y, np.nan), np.array(schema.kinds) == "category")
+    if marks.any():
+        warn(
+            f"`y` in {_listed(np.flatnonzero(marks.any(axis=1)), labels)} lies far from every "
+            "other target, and no column explains it, so it is set aside as a slip. If it is "
+            "right, pass `robust=False`.",
+            UserWarning,
+        )
+    return np.where(marks, np.nan, y)
 
 
 def _over_spread(y: np.ndarray) -> np.ndarray:

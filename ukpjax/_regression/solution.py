@@ -8,14 +8,14 @@ from jaxtyping import Array, Bool, Float
 
 from ukpjax._door import Schema
 from ukpjax._flows.precision import smallest_nugget
-from ukpjax._flows.ridge import KernelRidge
-from ukpjax._flows.sample import Sample, count_of, ungrouped
-from ukpjax._flows.sparse import Sparse
+from ukpjax._flows.ridge import KernelRidge, unweighted
+from ukpjax._flows.sample import Sample, count_of, measured, ungrouped
 from ukpjax._linalg.batching import batch_map
 from ukpjax._linalg.programs import compiled
 from ukpjax._regression.ladder import best_rung
 from ukpjax.kernels import Dictionary, Kernel
 from ukpjax.kernels._gram import Gram
+from ukpjax.kernels._measured import constant_at
 from ukpjax.solvers import Factorisation, Nystrom, Solver
 from ukpjax.solvers.interface import Posterior
 
@@ -41,41 +41,46 @@ class Solution(NamedTuple):
     sound: Bool[Array, ""]
 
 
-def left_out(factor: Factorisation, y: Float[Array, "n k"], roots: Float[Array, " n"]) -> LeftOut:
+def left_out(factor: Factorisation, y: Float[Array, "n k"], constant: Array, n: Array) -> LeftOut:
     """Leave-one-out in closed form, with an intercept of prior variance 1/n inside the solve.
 
     Centred rows sum to zero, so those that are kept give away the one that is left out. On wide
     data a kernel can use that to seem exact. The intercept gives the mean back the uncertainty
-    that centring took from it.
+    that centring took from it. `constant` is what y would be if the function were 1.
     """
-    solved = factor.solve(jnp.hstack([y, roots[:, None]]))
+    solved = factor.solve(jnp.hstack([y, constant[:, None]]))
     weights, ones = solved[:, :-1], solved[:, -1:]
-    precision = count_of(roots) + (roots * ones[:, 0]).sum()
-    intercept = (roots[:, None] * weights).sum(axis=0) / precision
+    precision = n + (constant * ones[:, 0]).sum()
+    intercept = (constant[:, None] * weights).sum(axis=0) / precision
     variances = 1 / (factor.inverse_diagonal() - ones[:, 0] ** 2 / precision)
     return LeftOut(intercept, (weights - ones * intercept[None]) * variances[:, None], variances)
 
 
 @partial(compiled, hurried=True)
-def solved(solver: Solver, kernel: Dictionary, sample: Sample, nuggets: Any) -> Solution:
+def solved(
+    solver: Solver, kernel: Dictionary, sample: Sample, nuggets: Any, judged: Any
+) -> Solution:
     """Each group's fit at the ridge near its nugget with the least leave-one-out error.
 
-    Where the noise was declared, the ridge is raised only as far as rounding demands.
+    That of the first `judged` rows counts. Where the noise was declared, the ridge is raised only
+    as far as rounding demands.
     """
-    on_all = Gram(Sparse(kernel), sample.x, sample.roots.max(axis=0))
+    sample, constant = measured(kernel, sample), constant_at(kernel, sample.x)
+    on_all = Gram(kernel, sample.x, sample.roots.max(axis=0))
+    counted = (jnp.arange(len(sample.x)) < judged)[:, None]
 
     def of_group(y: Array, roots: Array, noise: Array, nugget: Array) -> tuple[Any, ...]:
         gram = Gram(on_all.kernel, sample.x, roots)
         shared = solver.decompose(solver.read(gram))
 
         def at(ridge: Array) -> tuple[Array, LeftOut]:
-            found = left_out(solver.factor(shared, ridge), y, roots)
-            error = jnp.mean(found.residuals**2)
+            found = left_out(solver.factor(shared, ridge), y, roots * constant, count_of(roots))
+            error = jnp.mean(counted * found.residuals**2)
             return jnp.where((found.variances > 0).all(), error, jnp.inf), found
 
         floor = smallest_ridge(solver, gram)
         ridge, error, found = best_rung(at, nugget, floor, _RATIO, walks=jnp.isnan(noise))
-        centred = y - roots[:, None] * found.intercept[None]
+        centred = y - (roots * constant)[:, None] * found.intercept[None]
         posterior = solver.factor(shared, ridge).posterior(centred)
         if not isinstance(solver, Nystrom):  # Its support is landmarks, which carry no weight.
             posterior = unweighted(posterior, roots)
@@ -87,12 +92,6 @@ def solved(solver: Solver, kernel: Dictionary, sample: Sample, nuggets: Any) -> 
     predictor = of_groups(kernel, solver.support(on_all), posteriors, ridges)
     sound = jnp.isfinite(errors).all() & jnp.isfinite(predictor.weights).all()
     return Solution(predictor, found, sound)
-
-
-def unweighted(posterior: Posterior, roots: Array) -> Posterior:
-    """That of `D K D`, made to act on the kernel's own values."""
-    weights, whitener, norm = posterior
-    return Posterior(roots[:, None] * weights, whitener * roots[None], norm)
 
 
 def of_groups(kernel: Kernel, support: Array, posteriors: Posterior, ridges: Array) -> KernelRidge:

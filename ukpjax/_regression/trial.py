@@ -1,142 +1,173 @@
-"""A dictionary and its noise level, as `fit` trains them.
+"""A dictionary and its noise level in the form that `fit` trains, and where training starts.
 
-Compiling takes about as long as training on a thousand rows. So a subset of terms is never a new
+Compiling takes longer than training on a thousand rows. So a subset of terms is never a new
 structure: a dropped term keeps its place with θ at 0, and every program serves every subset.
 """
 
-import dataclasses
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float
 
-from ukpjax._door import AnyArray
-from ukpjax._flows.precision import smallest_nugget
-from ukpjax._linalg.batching import batch_map
-from ukpjax._linalg.programs import compiled
-from ukpjax.kernels import Dictionary, trainable
+from ukpjax._flows.losses import NUGGET, gaussian_code
+from ukpjax._flows.proximal import Optimizer, leaf_name
+from ukpjax._flows.sample import Sample, count_of, measured
+from ukpjax._flows.step import FlowState, first_state
+from ukpjax.kernels import Dictionary, Kernel, Periodic, trainable
+from ukpjax.kernels._base import is_built_in, within
+from ukpjax.kernels._measured import nugget_scale
+from ukpjax.kernels._units import step_factors
+from ukpjax.solvers import Cholesky
 
-FIRST_NUGGET = 1e-2
+UNIT = 1e-8  # The nugget that θ's rescaling acts on. It may grow by the inverse of this.
+
 _NO_NOISE = 1e-30  # So far below the floor that it has no gradient, and stays there.
-# On noise-free data the nugget must fall by ten decades, so it moves faster than the rest.
-_NUGGET_SPEED = 4.0
-_MOST_SLOTS = 8
+_NETWORK = 0.1  # The factor on the steps of a network's weights, of which many act together.
+_FINE = 0.2  # Steps that are scaled by less belong to a period, or the like.
+_NUDGES = np.arange(-32, 33) / 4  # Of such a parameter, in its own steps: up to three cycles.
+_LENGTHS = "log_lengthscale", "log_decay"
+_STRETCHES = np.log(3) * np.arange(-2, 3)
 
 
 class Trial(eqx.Module):
-    """The kernel Σ (θᵢ·gainᵢ)² kᵢ / sizeᵢ, with unit-length weights, and a nugget for each group.
+    """The numbers that are trained. As three vectors they compile far sooner than as a tree."""
 
-    The L1 path moves θ, which can reach zero. A refit moves the nugget and the gains, which are
-    logarithms and so can tune a weight of 1e-4 as finely as a weight of 1.
-    """
+    raw_theta: Float[Array, " terms"]
+    raw_nugget: Float[Array, " groups"]
+    beta: Float[Array, " parameters"]
+
+
+class Noise(NamedTuple):
+    nuggets: Float[Array, " groups"]
+    scales: Float[Array, " groups"]  # The kernel's variance where declared noise fixes it, or 0.
+
+
+class Frame(eqx.Module):
+    """What turns a trial into a kernel. Over `sizes`, their mean diagonals, terms weigh alike."""
 
     dictionary: Dictionary
-    log_gain: Float[AnyArray, " terms"]
-    raw_nugget: Float[AnyArray, " groups"]
-    sizes: Float[AnyArray, " terms"]
-    floor: Float[AnyArray, ""]
+    sizes: Float[Array, " terms"]
+    factors: Float[Array, " parameters"]  # On the steps of β.
+    floor: Float[Array, ""]  # The least nugget that rounding allows.
 
-    @property
-    def support(self) -> Bool[np.ndarray, " terms"]:
-        return np.asarray(self.dictionary.theta) != 0
+    def kernel(self, trial: Any) -> Dictionary:
+        """`Σ θᵢ² kᵢ(β) / sizeᵢ`."""
+        params, fixed = eqx.partition(self.dictionary.terms, trainable(self.dictionary.terms))
+        terms = eqx.combine(ravel_pytree(params)[1](trial.beta), fixed)
+        theta = jnp.abs(trial.raw_theta) * lax.rsqrt(self.sizes)
+        return eqx.tree_at(lambda k: (k.terms, k.raw_theta), self.dictionary, (terms, theta))
 
-    def restricted(self, support: Bool[np.ndarray, " terms"]) -> "Trial":
-        """The terms of `support` alone, with equal θ: ρ often leaves a useful term almost none."""
-        return self.with_theta(support.astype(self.sizes.dtype))
+    def noise(self, trial: Any, declared: Array, unit: Any = UNIT, failures: Any = 0) -> Noise:
+        """`unit` is as it has grown. Each step that rounding spoiled raises the floor."""
+        free = unit * jnp.exp(trial.raw_nugget)
+        scales = jnp.where(declared > 0, declared, 0) / jnp.where(declared > 0, free, 1)
+        return Noise(self.floor * (1 + jnp.asarray(failures, free.dtype) / 4) + free, scales)
 
-    def without(self, place: int) -> "Trial":
-        """One term fewer. The others keep their size against the nugget."""
-        theta = np.where(np.arange(len(self.sizes)) == place, 0, self.dictionary.theta)
-        gains = np.exp(2 * self.log_gain)
-        kept = np.sum(theta**2 * gains) / np.sum(self.dictionary.theta**2 * gains)
-        raw_nugget = np.asarray(self.raw_nugget - np.log(kept) / _NUGGET_SPEED, theta.dtype)
-        return dataclasses.replace(self.with_theta(theta), raw_nugget=raw_nugget)
-
-    def revived(self, start: "Trial", lost: Bool[np.ndarray, " terms"]) -> "Trial":
-        """With the `lost` terms back as they were at the `start`, each at a small weight."""
-        pairs = zip(lost, start.dictionary.terms, self.dictionary.terms, strict=True)
-        terms = [first if back else now for back, first, now in pairs]
-        theta = np.where(lost, self.dictionary.theta.max(), self.dictionary.theta)
-        log_gain = np.where(lost, self.log_gain[self.support].max() - 1, self.log_gain)
-        dictionary = with_terms(self.dictionary, terms, theta)
-        return dataclasses.replace(self, dictionary=dictionary, log_gain=log_gain)
-
-    def with_theta(self, theta: Any) -> "Trial":
-        dictionary = with_terms(self.dictionary, self.dictionary.terms, theta)
-        return dataclasses.replace(self, dictionary=dictionary)
-
-    def settled(self, xp: Any = np) -> tuple[Dictionary, Any]:
-        """The plain kernel and the nugget that this stands for, computed with `xp`."""
-        weights = xp.abs(self.dictionary.theta) * xp.exp(self.log_gain)
-        theta = weights / xp.sqrt(xp.sum(weights**2) * self.sizes)
-        nugget = self.floor + xp.exp(_NUGGET_SPEED * self.raw_nugget)
-        return self.with_theta(theta).dictionary, nugget
-
-    def scales(self, noise: Any, xp: Any = np) -> Any:
-        """The kernel's variance at which each nugget is the declared `noise`, or else 0."""
-        return xp.where(noise > 0, noise, 0) * xp.exp(-_NUGGET_SPEED * self.raw_nugget)
+    def noise_of(self, state: FlowState, declared: Array) -> Noise:
+        return self.noise(state.kernel, declared, UNIT * state.growth, state.failures)
 
 
-def with_terms(dictionary: Dictionary, terms: Any, theta: Any) -> Dictionary:
-    """A dictionary of these terms and weights. Unlike the constructor, it keeps their dtype."""
-    return eqx.tree_at(lambda k: (k.terms, k.raw_theta), dictionary, (tuple(terms), theta))
+def begun(
+    dictionary: Dictionary,
+    sample: Sample,
+    floor: Array,
+    optimizer: Optimizer,
+    rate: float | None,
+    searched: bool,
+) -> tuple[Frame, FlowState, FlowState]:
+    """The frame, the state to train from, and that of the dictionary as it is.
 
-
-def first_trial(
-    dictionary: Dictionary, sample: Float[Array, "m d"], n: int, noise: np.ndarray
-) -> Trial:
-    """Where training on `n` rows starts. Over its mean diagonal, each term costs L1 the same."""
-    dictionary, sizes = jax.device_get((dictionary, _mean_diagonals(dictionary, sample)))
-    trial = Trial(
-        dictionary,
-        np.zeros(len(sizes)),
-        np.log(np.maximum(np.nan_to_num(noise, nan=FIRST_NUGGET), _NO_NOISE)) / _NUGGET_SPEED,
-        np.where(sizes > 0, sizes, 1),
-        np.array(smallest_nugget(n, sample.dtype)),
-    ).with_theta(dictionary.theta / np.linalg.norm(dictionary.theta))
-    return jax.tree.map(
-        lambda a: np.asarray(a, sample.dtype) if eqx.is_inexact_array(a) else a, trial
+    If `searched`, the first is the best of a few starts, and each has the nugget that suits it.
+    """
+    x, terms = sample.x, dictionary.terms
+    sizes = jnp.stack([(k.diag(x) / nugget_scale(k, x)).mean() for k in terms])
+    params = eqx.filter(terms, trainable(terms))
+    factors = jax.tree.map_with_path(
+        lambda path, p, factor: jnp.full_like(p, _NETWORK if _in_network(path) else 1) * factor,
+        params,
+        step_factors(dictionary, x).terms,
     )
+    frame = Frame(dictionary, jnp.where(sizes > 0, sizes, 1), ravel_pytree(factors)[0], floor)
+    nugget = jnp.maximum(jnp.nan_to_num(sample.noise, nan=NUGGET), _NO_NOISE)
+    theta = dictionary.theta / jnp.linalg.norm(dictionary.theta)
+    given = start = Trial(theta.astype(x.dtype), jnp.log(nugget / UNIT), ravel_pytree(params)[0])
+    if searched:
+        start, given = _best_start(frame, given, sample)
+    return frame, first_state(start, optimizer, rate), first_state(given, optimizer, rate)
 
 
-@partial(compiled, hurried=True)
-def _mean_diagonals(dictionary: Dictionary, x: Array) -> Array:
-    return jnp.stack([term.diag(x) for term in dictionary.terms]).mean(axis=1)
+def _best_start(frame: Frame, given: Trial, sample: Sample) -> tuple[Trial, Trial]:
+    """No one start serves: a period's basin is narrow, and the flow collapses from a bad length.
 
+    The candidates are not trained. Periods are nudged first; then all the lengthscales are
+    stretched together, from where they are and from the spread of the rows.
+    """
+    terms, dtype = frame.dictionary.terms, given.beta.dtype
+    learned = jnp.isnan(sample.noise)
+    nuggets = jnp.log(jnp.geomspace(100 * frame.floor, 0.3, 3) / UNIT)[:, None]
+    nuggets = jnp.where(learned[None], nuggets, given.raw_nugget[None])
 
-class Slots(eqx.Module):
-    """A fixed number of places for trials, so that one program takes any number up to that."""
+    def lengths(beta: Array) -> Float[Array, " nuggets"]:
+        kernel = frame.kernel(Trial(given.raw_theta, given.raw_nugget, beta))
+        own, values = measured(kernel, sample), kernel(sample.x)
 
-    params: Trial  # The trainable arrays, with a leading axis.
-    fixed: Trial
-    filled: Bool[AnyArray, " slots"]
+        def of_group(y: Array, roots: Array, nugget: Array, scale: Array) -> Array:
+            factor = Cholesky().factor(values * roots[:, None] * roots[None], nugget)
+            return nats_of(factor, y, roots, scale)[0]
 
-    def map(self, function: Callable[[Trial, Array], Any], entries: int) -> Any:
-        """`function(trial, filled)` on each: in turn on a CPU, and together on an accelerator."""
-        return batch_map(
-            lambda params, filled: function(eqx.combine(params, self.fixed), filled),
-            self.params,
-            self.filled,
-            entries=entries,
+        def at(raw: Array) -> Array:
+            noise = frame.noise(Trial(given.raw_theta, raw, beta), sample.noise)
+            return lax.map(lambda group: of_group(*group), (own.y, own.roots, *noise)).sum()
+
+        return jnp.nan_to_num(lax.map(at, nuggets), nan=jnp.inf, posinf=jnp.inf)
+
+    def best(betas: Array) -> tuple[Trial, Trial]:
+        table = lax.map(lengths, betas)
+        start, nugget = jnp.unravel_index(table.argmin(), table.shape)
+        own = Trial(given.raw_theta, nuggets[table[0].argmin()], betas[0])
+        return Trial(given.raw_theta, nuggets[nugget], betas[start]), own
+
+    def around(beta: Array, direction: Array, offsets: Any) -> Array:
+        return beta[None] + jnp.append(0, offsets)[:, None].astype(dtype) * direction[None]
+
+    start, stretched = given, _marked(terms, lambda path: leaf_name(path) in _LENGTHS)
+    if has_periods := any(map(_may_be_periodic, terms)):
+        fine = (frame.factors < _FINE) & ~_marked(terms, _in_network)
+        start, given = best(
+            around(given.beta, jnp.where(fine, frame.factors, 0), _NUDGES.astype(dtype))
         )
+        stretched &= ~fine
+    spreads, stretches = sample.x.std(axis=0), jnp.asarray(_STRETCHES.tolist(), dtype)
+    typical = jnp.log(jnp.where(spreads > 0, spreads, 1)).mean()
+    gap = typical - (start.beta * stretched).sum() / jnp.maximum(stretched.sum(), 1)
+    start, own = best(around(start.beta, stretched, jnp.append(stretches, gap + stretches)))
+    return start, given if has_periods else own
 
 
-def in_slots(trials: Sequence[Trial], size: int | None = None) -> Iterator[Slots]:
-    """The trials in groups of `size`, which by default is the same for one dictionary."""
-    size = size or min(len(trials[0].sizes), _MOST_SLOTS)
-    mask = trainable(trials[0])
-    for first in range(0, len(trials), size):
-        group = [eqx.filter(trial, mask) for trial in trials[first : first + size]]
-        fixed = eqx.filter(trials[0], mask, inverse=True)
-        yield Slots(padded_stack(group, size), fixed, np.arange(size) < len(group))
+def nats_of(factor: Any, y: Array, roots: Array, scale: Array) -> tuple[Array, Array]:
+    """−log p(y) of one group at `gaussian_code`'s `scale`, and the whitened targets."""
+    n, whitened = count_of(roots), factor.whiten(y)
+    stretch = 2 * jnp.log(jnp.where(roots > 0, roots, 1)).sum()
+    logdet = factor.logdet() - (len(y) - n) * jnp.log(factor.ridge) - stretch
+    nats = n * y.shape[1] * gaussian_code(jnp.square(whitened).sum(axis=0), logdet, n, scale)
+    return jnp.where(jnp.isfinite(logdet), nats, jnp.inf), whitened
 
 
-def padded_stack(trees: Sequence[Any], size: int) -> Any:
-    """Pytrees of one structure as one of NumPy arrays, filled up to `size` with the last."""
-    filled = [*trees, *[trees[-1]] * (size - len(trees))]
-    return jax.tree.map(lambda *leaves: np.stack(leaves), *filled)
+def _in_network(path: tuple[Any, ...]) -> bool:
+    return any(getattr(part, "name", "") == "network" for part in path)
+
+
+def _may_be_periodic(term: Kernel) -> bool:
+    return any(isinstance(part, Periodic) or not is_built_in(part) for part in within(term))
+
+
+def _marked(terms: Any, test: Callable[[tuple[Any, ...]], bool]) -> Array:
+    """The entries of β whose path passes `test`."""
+    params = jax.tree.leaves_with_path(eqx.filter(terms, trainable(terms)))
+    return jnp.concatenate([np.zeros(0, bool), *(np.full(p.size, test(at)) for at, p in params)])

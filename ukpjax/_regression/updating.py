@@ -13,11 +13,11 @@ from jaxtyping import Array, Float
 
 from ukpjax._flows.ridge import KernelRidge
 from ukpjax._flows.sample import grouped, padded_size, ungrouped
-from ukpjax._flows.sparse import Sparse
 from ukpjax._linalg.batching import batch_map
 from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
+from ukpjax.kernels._measured import nugget_scale
 
 _AT_ONCE = 16
 
@@ -56,8 +56,9 @@ def _absorbed(ridge: KernelRidge, counts: Array, x: Array, y: Array, nugget: Arr
     whiteners = ridge.whitener.reshape(-1, *ridge.whitener.shape[-2:])
     groups, offset = len(whiteners), whiteners.shape[1] - size
     places = jnp.where(jnp.arange(len(x)) < count, used + jnp.arange(len(x)), size)
-    support, kernel = jnp.asarray(ridge.x).at[places].set(x, mode="drop"), Sparse(ridge.kernel)  # type: ignore[arg-type]
+    support, kernel = jnp.asarray(ridge.x).at[places].set(x, mode="drop"), ridge.kernel  # type: ignore[arg-type]
     crosses, priors = kernel(x, support), kernel.diag(x)
+    sizes = nugget_scale(kernel, x)
 
     def of_group(whitener: Array, weights: Array, energy: Array, y: Array, nugget: Array) -> tuple:
         def absorb(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -65,7 +66,9 @@ def _absorbed(ridge: KernelRidge, counts: Array, x: Array, y: Array, nugget: Arr
             seen = matmul(whitener, crosses[i])
             # Rounding leaves a variance this uncertain, and dividing by less would magnify it.
             rounding = 4 * jnp.finfo(x.dtype).eps * priors[i]
-            variance = jnp.maximum(priors[i] - jnp.square(seen).sum(), rounding) + nugget[0]
+            variance = (
+                jnp.maximum(priors[i] - jnp.square(seen).sum(), rounding) + sizes[i] * nugget[0]
+            )
             present = ~jnp.isnan(y[i]).any()
             scale = jnp.where(present, lax.rsqrt(variance), 0)
             row = scale * (-matmul(seen, whitener)).at[used + i].add(1)

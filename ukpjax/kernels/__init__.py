@@ -1,8 +1,9 @@
 """Positive definite kernels, each as an equinox Module and as a pure function."""
 
-from ukpjax.kernels._additive import Additive
+from ukpjax.kernels._additive import Additive, SmoothAdditive
 from ukpjax.kernels._base import Constant, Kernel, Product, Sum
 from ukpjax.kernels._composition import Columns, Dictionary, Warped
+from ukpjax.kernels._defaults import default_dictionary
 from ukpjax.kernels._dot_product import Linear, Polynomial
 from ukpjax.kernels._functions import (
     constant,
@@ -54,10 +55,12 @@ __all__ = [
     "Product",
     "Projected",
     "RationalQuadratic",
+    "SmoothAdditive",
     "Sum",
     "Triangular",
     "Warped",
     "constant",
+    "default_dictionary",
     "freeze",
     "gaussian",
     "laplace",

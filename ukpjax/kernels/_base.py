@@ -119,7 +119,7 @@ class Kernel(Pytree):
         """The kernel whose value at `x` is this one's at `x / scale`."""
         return self if is_concrete(scale) and (scale == 1).all() else _Standardised(self, scale)
 
-    def _free_numbers(self, n: int) -> float:
+    def _free_numbers(self, n: Any) -> Any:
         """How many parameters a description of it must give, for `n` rows."""
         inner = sum(part._free_numbers(n) for part in _parts(self) if isinstance(part, Kernel))
         return inner + sum(part.size for part in _parts(self) if eqx.is_inexact_array(part))
@@ -238,7 +238,8 @@ def by_name(value: Any, names: Sequence[str] | None) -> str:
     """`number_text`, with each entry named if there is one for each of several columns."""
     if names is None or not 2 <= len(names) <= _SHOWN or np.shape(value) != (len(names),):
         return number_text(value)
-    entries = zip(names, np.asarray(value), strict=True)
+    # A column whose length is as good as infinite is not read.
+    entries = [pair for pair in zip(names, np.asarray(value), strict=True) if pair[1] < 1e14]
     return f"[{', '.join(f'{name}: {number_text(entry)}' for name, entry in entries)}]"
 
 

@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from itertools import product
 from typing import Any
 
@@ -11,9 +11,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._door import as_floats, is_concrete
+from ukpjax._linalg.devices import by_platform
 from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import (
     Combination,
@@ -27,6 +29,7 @@ from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import Frozen, stored, unfrozen
 
 _TYPES = np.dtype(np.float32), np.dtype(np.int32)
+_WIDE = 32  # Past this width distances cost more than the rest of a term, so terms share them.
 
 
 class Columns(SharingKernel):
@@ -135,20 +138,6 @@ class Warped(SharingKernel, Stored):
         return f"{factor_text(self.kernel, None)}[{name}(x)]"
 
 
-@jax.custom_jvp
-def _weighted(weight: Float[Array, ""], values: Array) -> Array:
-    return weight * values
-
-
-@_weighted.defjvp
-def _weighted_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
-    # If both passes share the weight, XLA stores it as a whole matrix and breaks up their fused
-    # loops. The barrier makes it look like another number.
-    weight, values = primals
-    slope = tangents[0] * values + jax.lax.optimization_barrier(weight) * tangents[1]
-    return _weighted(weight, values), slope
-
-
 class Dictionary(Combination):
     """`Σ θᵢ² kᵢ`, the kernel that Sparse Kernel Flows prunes.
 
@@ -192,7 +181,31 @@ class Dictionary(Combination):
         )
 
     def _combine(self, values: list[Array]) -> Array:
-        return reduce(jnp.add, map(_weighted, self.theta**2, values))
+        pairs = zip(self.theta, values, strict=True)
+        return reduce(jnp.add, [jnp.where(theta != 0, theta**2 * k, 0) for theta, k in pairs])
+
+    def _evaluate(self, pairs: Pairs) -> Array:
+        if len(pairs.x) == 1:
+            return super()._evaluate(pairs)
+        # A branch costs an accelerator more than a term does, since it waits for the host.
+        return by_platform(
+            cpu=lambda: self._without_dropped(pairs),
+            default=lambda: Combination._evaluate(self, pairs.fork()),
+        )
+
+    def _without_dropped(self, pairs: Pairs) -> Array:
+        """A dropped term is skipped as the program runs, so one program serves every subset."""
+        shared = pairs.fork()
+        if pairs.x.shape[1] > _WIDE:
+            _ = shared.squared, shared.dots, shared.manhattan  # XLA drops those that none reads.
+
+        def add(theta: Array, term: Kernel, total: Array) -> Array:
+            return total + theta**2 * term._evaluate(shared.fork())
+
+        total = jnp.zeros((len(pairs.x), len(pairs.other)), pairs.x.dtype)
+        for theta, term in zip(self.theta, self.terms, strict=True):
+            total = lax.cond(theta != 0, partial(add, theta, term), lambda total: total, total)
+        return total
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         if self.theta.ndim > 1:

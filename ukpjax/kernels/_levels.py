@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ukpjax._door import AnyArray
 from ukpjax._pickles import Portable
-from ukpjax.kernels._additive import Additive
+from ukpjax.kernels._additive import Additive, SmoothAdditive
 from ukpjax.kernels._base import PER_COLUMN, Combination, Kernel, SharingKernel
 from ukpjax.kernels._composition import Columns
 from ukpjax.kernels._pairs import Pairs
@@ -64,7 +64,10 @@ class OneHot(SharingKernel):
 
     def _opened(self, pairs: Pairs) -> tuple[Any, Pairs]:
         width = pairs.x.shape[1]
-        if type(self.kernel) is Additive:  # It tells all levels apart, however many, in one column.
+        if type(self.kernel) in (
+            Additive,
+            SmoothAdditive,
+        ):  # These tell any number of levels apart.
             spacing = jnp.where(self.levels.categorical(width, jnp), _APART, 1)
             return self.kernel, pairs.map(lambda rows: rows * spacing[None].astype(rows.dtype))
 

@@ -207,6 +207,10 @@ class _Pairs(Pairs):
         )
 
 
+def is_measured(kernel: Kernel) -> bool:
+    return any(isinstance(part, Measured) for part in within(kernel))
+
+
 def _measuring(kernel: Kernel, x: Array) -> Measured | None:
     found = (part for part in within(kernel) if isinstance(part, Measured))
     return for_evaluation(next(found, None), x.dtype)

@@ -1,5 +1,6 @@
 """Distances between all pairs of rows, without an n × n × width array in either direction."""
 
+import copy
 from functools import cached_property, partial
 from typing import Any
 
@@ -34,6 +35,14 @@ class Pairs:
     def map(self, function: Any) -> "Pairs":
         """The pairs of `function(x)` and `function(y)`."""
         return Pairs(function(self.x), None if self.y is None else function(self.y))
+
+    def fork(self) -> "Pairs":
+        """A copy for use inside a branch, whose results cannot be shared outside it."""
+        own = copy.copy(self)
+        own._subsets = {}
+        if "anchored" in vars(self):
+            own.anchored = self.anchored.fork()
+        return own
 
     def subset(self, columns: tuple[int, ...]) -> "Pairs":
         """The pairs on some columns; terms that use the same columns share the result."""

@@ -96,10 +96,10 @@ class Projected(SharingKernel):
         right = unfrozen(self.raw_basis)
         return _PRIOR * (matmul(left.T, left) * matmul(right, right.T)).sum()
 
-    def _free_numbers(self, n: int) -> float:
+    def _free_numbers(self, n: Any) -> Any:
         # An entry is written to a precision of about 3/√n, so one near 0 costs almost nothing.
-        entries = 0 if isinstance(self.raw_mixing, Frozen) else _PACE * np.asarray(self.raw_mixing)
-        return self.kernel._free_numbers(n) + float(np.log1p(n / 10 * entries**2).sum() / np.log(n))
+        entries = 0 if isinstance(self.raw_mixing, Frozen) else _PACE * self.raw_mixing
+        return self.kernel._free_numbers(n) + jnp.log1p(n / 10 * entries**2).sum() / jnp.log(n)
 
     def formula(self, names: Sequence[str] | None = None) -> str:
         return f"Projected({self.kernel.formula(names)})"

@@ -7,6 +7,7 @@ import abc
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
@@ -14,7 +15,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax.kernels import _profiles
 from ukpjax.kernels._base import Kernel, SharingKernel
 from ukpjax.kernels._pairs import Pairs
-from ukpjax.kernels._parameters import from_log, rescaled, to_log
+from ukpjax.kernels._parameters import Frozen, from_log, rescaled, to_log
 
 
 def per_column(value: Array, name: str, pairs: Pairs) -> Float[Array, "1 _"]:
@@ -57,6 +58,15 @@ class Stationary(SharingKernel):
 
     def _shiftable(self, width: int) -> np.ndarray:
         return np.ones(width, bool)
+
+    def _free_numbers(self, n: Any) -> Any:
+        # A column takes one bit to say whether it is read, and digits by its share of the distance.
+        # At full price a wide table could not ignore columns; with no bit, noise would be fitted.
+        logs, count = self.log_lengthscale, super()._free_numbers(n)
+        if isinstance(logs, Frozen) or logs.size == 1:
+            return count
+        nats = np.log(2) + jnp.log1p(n * jax.nn.softmax(-2 * logs) ** 2) / 2
+        return count - jnp.maximum(logs.size - nats.sum() / (jnp.log(n) / 2), 0)
 
 
 class Radial(Stationary):

@@ -13,7 +13,8 @@ import numpy as np
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
 from ukpjax._door import as_floats, check_count
-from ukpjax._flows.step import Optimizer, flow_init, propose
+from ukpjax._flows.proximal import Optimizer, propose
+from ukpjax._flows.step import flow_init
 from ukpjax._flows.training import Learned, learn_kernel
 from ukpjax._linalg.programs import compiled
 from ukpjax._progress import progress_bar
@@ -79,7 +80,9 @@ def learn_with_checkpoints(
         if not differs:
             learned = load(path, template=kernel)
             opening = np.nan_to_num(learned.history[:_OPENING], nan=np.inf, posinf=np.inf)
-            unbegun = Learned(start.kernel, learned.nugget, opening[:0], start, learned._ranked)
+            unbegun = Learned(
+                start.kernel, learned.nugget, opening[:0], start, learned._ranked, learned._scaled
+            )
             if not np.allclose(advance(unbegun, len(opening)).history, opening, rtol=1e-3, atol=0):
                 differs = ["`optimizer` or `loss`"]
         if differs:

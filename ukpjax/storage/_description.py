@@ -161,7 +161,7 @@ def _field_names(cls: Any) -> set[str]:
 def _assemble(cls: Any, fields: dict[str, Any]) -> Any:
     if issubclass(cls, Stored):
         fields = cls._completed(fields)
-    if odd := _field_names(cls) ^ set(fields):
+    if odd := _field_names(cls) ^ (set(fields) - {"_double"}):  # See `Model._precise`.
         raise KeyError(f"{cls.__name__}.{min(odd)}")
     instance = object.__new__(cls)
     for name, value in fields.items():

@@ -63,6 +63,7 @@ CLASSES: dict[str, type] = {
     "Spread": Spread,
     "Seasonal": Seasonal,
     "Seasons": Seasons,
+    "SmoothAdditive": kernels.SmoothAdditive,
     "Sum": kernels.Sum,
     "Triangular": kernels.Triangular,
     "Warped": kernels.Warped,
