@@ -64,7 +64,7 @@ def test_options_reach_the_api_and_the_table(ukp):
     assert printed.splitlines()[1].split() == ["1", "a", "0", f"{expected[0, 1]:.4g}"]
 
 
-def test_a_tolerance_reaches_the_api_and_the_settings(ukp, monkeypatch):
+def test_a_tolerance_or_a_method_reaches_the_api_and_the_settings(ukp, monkeypatch):
     exact, asked, pairwise = json.loads(ukp("compare a.npy b.npy --json").out), {}, ukpjax.pairwise
     monkeypatch.setattr(ukpjax, "pairwise", lambda x, **k: asked.update(k) or pairwise(x, **k))
     found = json.loads(ukp("compare a.npy b.npy --tol 0.01 --json").out)
@@ -72,6 +72,8 @@ def test_a_tolerance_reaches_the_api_and_the_settings(ukp, monkeypatch):
     assert list(exact["settings"]) == ["kernel", "lam", "normalize", "rank", "rows"]
     assert (found.keys(), found["settings"]) == (exact.keys(), exact["settings"] | {"tol": 0.01})
     assert found["distances"][0][1] == pytest.approx(oracles.distance(A, B), rel=0.01)
+    found = json.loads(ukp("compare a.npy b.npy --method cholesky --json").out)
+    assert asked["method"] == found["settings"]["method"] == "cholesky"
 
 
 @pytest.mark.parametrize("drawing", ["heatmap", "dendrogram", "map"])

@@ -25,6 +25,7 @@ from ukpjax._compare.fingerprints.fingerprint import Fingerprint, fingerprint_er
 from ukpjax._door import as_rows
 from ukpjax.cli import _files, _options
 
+_METHODS = ("auto", "cholesky", "eigh", "covariance")
 _DRAWINGS = {"heatmap": "heatmap", "dendrogram": "dendrogram", "map": "model_map"}
 
 
@@ -38,7 +39,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add("--draw", choices=_DRAWINGS, default="heatmap", help="which figure (default: heatmap)")
     _options.add_progress(parser)
     add = _options.add_probe(parser).add_argument
-    add("--rank", type=_options.count, help="approximate with this many landmarks (default: exact)")
+    add("--method", choices=_METHODS, help="default: auto, within 1e-3; the others are exact")
+    add("--rank", type=_options.count, help="approximate with this many landmarks")
     add("--tol", type=_options.proportion, help="for many rows: a relative error, such as 1e-3")
     flag: dict[str, Any] = {"action": "store_true", "default": None}
     add("--relative", **flag, help="scale so that 0 is the same and 1 is unrelated")
@@ -72,7 +74,7 @@ def run(args: argparse.Namespace) -> None:
 def _between_arrays(args: argparse.Namespace) -> dict[str, Any]:
     defaults = {"kernel": kernels.Gaussian(1.0), "lam": 1e-2, "normalize": "robust"}
     settings: dict[str, Any] = defaults | _options.probe_settings(args) | {"rank": args.rank}
-    settings |= _options.given(args, "tol", "relative")
+    settings |= _options.given(args, "method", "tol", "relative")
     found = [array for path in args.files for array in _files.stored_in(path, args)]
     names = _names([(array.path, array.key) for array in found], args.files)
     reps = _files.paired(found, _loaded(found))
@@ -113,7 +115,7 @@ def _between_fingerprints(saved: list[Path], args: argparse.Namespace) -> dict[s
             f"{saved[0]} was saved by ukpjax but {others[0]} holds arrays. Fingerprints compare "
             "only with each other: run `ukpjax fingerprint` on it, with the same options."
         )
-    if refused := _options.given(args, "intervals", "level", "tol"):
+    if refused := _options.given(args, "intervals", "level", "method", "tol"):
         raise ValueError(f"fingerprints keep no rows, which --{min(refused)} needs. Give arrays.")
     sources, prints = [], []
     for path in saved:
