@@ -7,7 +7,7 @@ import pytest
 
 from ukpjax._forecast.bases import least_squares, monomials
 from ukpjax._forecast.delays import Embedding, Record
-from ukpjax._forecast.denoising import _bands
+from ukpjax._forecast.denoising import _bands, _links
 from ukpjax._forecast.rollouts import Dynamics, limits_of
 from ukpjax._forecast.seasons import _WIDER, Seasonal, Seasons
 
@@ -41,12 +41,13 @@ def test_examples_cross_neither_a_gap_nor_the_end_of_a_run():
 
 
 def test_bands_are_those_of_the_dense_covariance_across_gaps():
-    targets, links = np.array([2, 3, 5, 6, 10, 11]), RNG.normal(size=(6, 2, 6))
+    targets, slopes = np.array([2, 3, 5, 6, 10, 11]), RNG.normal(size=(6, 2, 4))
     dense = np.zeros((6, 2, 24))
-    for row, target, link in zip(dense, targets, links, strict=True):
-        row[:, 2 * target - 4 : 2 * target + 2] = link
-    covariance = dense.reshape(12, -1) @ dense.reshape(12, -1).T
-    for band, values in enumerate(_bands(links, targets).reshape(6, -1)):
+    for row, target, slope in zip(dense, targets, slopes, strict=True):
+        row[:, 2 * target - 4 : 2 * target + 2] = np.hstack([-slope, np.eye(2)])
+    links, covariance = _links(slopes, targets, 24), dense.reshape(12, -1) @ dense.reshape(12, -1).T
+    np.testing.assert_array_equal(links.toarray(), dense.reshape(12, -1))
+    for band, values in enumerate(_bands(links @ links.T, 6)):
         np.testing.assert_allclose(values[: 12 - band], np.diag(covariance, -band), atol=1e-12)
 
 

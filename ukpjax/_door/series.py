@@ -113,6 +113,19 @@ def lengthened(stack: Any, count: int, fill: float | None = None) -> Any:
     return xp.concatenate([before if fill is None else xp.full_like(before, fill), stack], axis=1)
 
 
+def between(rows: Any, places: np.ndarray, nodes: int) -> Any:
+    """Each run's rows at its `places`, by Lagrange's polynomial through the nearest `nodes`."""
+    runs, total = np.arange(len(places))[:, None], 0
+    if not (places % 1).any():
+        return rows[runs, places.astype(int)]
+    first = np.clip(places.astype(int) + 1 - nodes // 2, 0, rows.shape[1] - nodes)
+    for i in range(nodes):
+        weight = np.prod([(places - first - j) / (i - j) for j in range(nodes) if j != i], axis=0)
+        with np.errstate(invalid="ignore"):
+            total = rows[runs, first + i] * weight[..., None] + total
+    return total
+
+
 def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple[Series, Any]:
     """An array or a frame; and what messages call a cell, by its row counted from the end."""
     source, own, schema = opened(series, name), None, how.schema
@@ -145,7 +158,9 @@ def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple
         dates = own[rows]
     inputs, input_schema = described_inputs(inputs, name, stack.shape, rows, dates, how)
     if not np.array_equal(places, np.arange(len(places))):
-        inputs = _spaced(inputs, places)
+        unique, at = np.unique(places, return_index=True)
+        steps = np.interp(np.arange(places.max() + 1), unique, np.arange(len(unique)))
+        inputs = between(inputs[:, at], steps[None].repeat(runs, axis=0), 2)
     if schema is None:
         names = source.names if isinstance(source, Table) else None
         schema = Schema.numeric(width, names, precision_of(series, values))
@@ -264,15 +279,6 @@ def _gaps(times: Any, runs: int) -> Any:
         if np.ptp(gaps) <= min(rounding, 0.01 * gaps.min()):
             gaps = np.full_like(gaps, gaps.mean())
     return gaps.repeat(runs // len(gaps), axis=0)
-
-
-def _spaced(inputs: Any, places: np.ndarray) -> Any:
-    """The rows at their `places`, with straight lines between them."""
-    unique, rows = np.unique(places, return_index=True)
-    at = np.interp(np.arange(places.max() + 1), unique, np.arange(len(unique)))
-    share = at[None, :, None] % 1
-    below, above = inputs[:, rows[at.astype(int)]], inputs[:, rows[np.ceil(at).astype(int)]]
-    return below * (1 - share) + above * share
 
 
 def _runs(runs: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple[Series, list[Any]]:

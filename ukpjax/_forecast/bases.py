@@ -10,7 +10,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -19,12 +18,14 @@ from scipy.linalg import lapack, qr, solve_triangular
 
 from ukpjax._flows.precision import in_float64
 from ukpjax._flows.sample import padded_size
+from ukpjax._flows.units import shift_and_scale
 from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Dictionary, Polynomial
 
 Matrix = Float[np.ndarray, "_ _"]
 
+_CENTRES = 256
 _CHUNK = 64  # Rows of a learned kernel at once.
 
 
@@ -72,24 +73,27 @@ def spread_out(z: Matrix, count: int) -> Matrix:
     return z[rows]
 
 
-def padded(centres: Any, weights: Any) -> tuple[Any, Any]:
-    """With centres of no weight added, up to one of a few sizes that share compiled programs."""
-    extra = (0, padded_size(len(centres)) - len(centres)), (0, 0)
-    return np.pad(centres, extra, "edge"), np.pad(weights, extra)
-
-
 @dataclasses.dataclass(frozen=True)
 class Basis:
-    """Functions of `(z − shift) / scale`: its monomials, then its kernel with each centre.
-
-    `kernel` is a learned one, or the lengthscale of a Gaussian that NumPy evaluates, or None.
-    """
+    """Functions of `(z − shift) / scale`: its monomials, then its kernel with each centre."""
 
     shift: Float[np.ndarray, " p"]
     scale: Float[np.ndarray, " p"]
     degree: int
-    kernel: Dictionary | float | None
+    kernel: Dictionary | float | None  # A learned one, or the lengthscale of a Gaussian in NumPy.
     centres: Matrix
+
+    @classmethod
+    def around(
+        cls, z: Matrix, degree: int, lengthscale: float | None = None, centres: int = _CENTRES
+    ) -> "Basis":
+        """For these rows. `lengthscale` is in units of the distance between them, standardised."""
+        shift, scale = shift_and_scale(z)
+        scale = np.where(scale > 0, scale, np.inf)
+        z = (z - shift) / scale
+        if lengthscale is None:
+            return cls(shift, scale, degree, None, z[:0])
+        return cls(shift, scale, degree, lengthscale * z.shape[1] ** 0.5, spread_out(z, centres))
 
     @property
     def monomials(self) -> int:
@@ -130,15 +134,10 @@ class Basis:
             exponent -= np.square(z).sum(axis=1, keepdims=True) / 2
             return np.exp(np.clip(exponent, -700, 0, out=exponent), out=exponent)
         chunks = np.resize(z, (-(-len(z) // _CHUNK), _CHUNK, z.shape[1]))
+        centres = np.resize(self.centres, (padded_size(len(self.centres)), z.shape[1]))
         with in_float64():
-            blocks = [_cross(*self._on_device, chunk) for chunk in chunks]
+            blocks = [_cross(self.kernel, centres, chunk) for chunk in chunks]
         return np.concatenate(jax.device_get(blocks))[: len(z), : len(self.centres)]
-
-    @functools.cached_property
-    def _on_device(self) -> Any:
-        centres = padded(self.centres, self.centres)[0]
-        parts = self.kernel, centres
-        return jax.tree.map(lambda a: jax.device_put(a) if eqx.is_array(a) else a, parts)
 
 
 @compiled

@@ -1,6 +1,5 @@
 """Delay embedding: from a series and what is known beside it to the examples of a regression."""
 
-import dataclasses
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,8 +14,7 @@ _DRIFT_CORRELATION = 0.5
 _LEVEL_GAIN = 0.9  # Levels are kept if they cut the squared error to less than this share.
 
 
-@dataclasses.dataclass(frozen=True)
-class Embedding:
+class Embedding(NamedTuple):
     """What a rule sees of the last `lags` rows: the latest `levels`, and every change.
 
     Successive rows of a smooth series are nearly equal, so a kernel on the rows themselves can
@@ -57,17 +55,11 @@ class Embedding:
 
 
 class Record(NamedTuple):
-    """Runs of one length, end to end.
+    """Runs of one length, end to end."""
 
-    Attributes:
-        rows: NaN where nothing was measured.
-        known: What is known of each row beforehand: the gap that leads to it, then its inputs.
-        length: The rows in a run.
-    """
-
-    rows: Float[np.ndarray, "n d"]
-    known: Float[np.ndarray, "n e"]
-    length: int
+    rows: Float[np.ndarray, "n d"]  # NaN where nothing was measured.
+    known: Float[np.ndarray, "n e"]  # Of each row: the gap that leads to it, then its inputs.
+    length: int  # The rows in a run.
 
     @classmethod
     def of(cls, stack: Stack, known: Float[np.ndarray, "runs length e"]) -> "Record":
@@ -84,10 +76,8 @@ class Record(NamedTuple):
         rows = self.rows.copy()
         for run in rows.reshape(-1, self.length, rows.shape[1]):
             for values in run.T:
-                seen = np.flatnonzero(np.isfinite(values))
-                values[:] = (
-                    np.interp(np.arange(self.length), seen, values[seen]) if len(seen) else 0
-                )
+                seen, clock = np.flatnonzero(np.isfinite(values)), np.arange(self.length)
+                values[:] = np.interp(clock, seen, values[seen]) if len(seen) else 0
         return self._replace(rows=rows)
 
     def begun(self) -> Bool[np.ndarray, " n"]:
@@ -109,9 +99,7 @@ class Record(NamedTuple):
         rows = np.where((inside == places)[..., None], self.rows[inside], np.nan)
         return rows, self.known[inside]
 
-    def examples(
-        self, embedding: Embedding
-    ) -> tuple[Float[np.ndarray, "m p"], Float[np.ndarray, "m d"]]:
+    def examples(self, embedding: Embedding) -> tuple[np.ndarray, np.ndarray]:
         """The delay vector before each of the `targets`, and the change that came next."""
         rows, known = self.around(self.targets(embedding.lags), embedding.lags, 1)
         return embedding.vectors(rows[:, :-1], known), rows[:, -1] - rows[:, -2]

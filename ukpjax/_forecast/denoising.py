@@ -9,31 +9,33 @@ every row's error counts through all the later steps that it reaches.
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 from jaxtyping import Float
-from scipy import fft, linalg, ndimage
+from scipy import fft, linalg, ndimage, sparse
+from scipy.linalg.lapack import dtbtrs
 
-from ukpjax._forecast.bases import Basis, least_squares
+from ukpjax._forecast.bases import Basis, Matrix, least_squares
 from ukpjax._forecast.delays import Embedding, Record
 from ukpjax._forecast.rollouts import Dynamics
 from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches
 
-Variables = Float[np.ndarray, " d"]
+Sizes = Float[np.ndarray, " d"]
 
 _STEPS = 6
 _ORDER = 6  # Differences of this order leave little of a finely sampled signal.
 _MEMORY = 128  # Rows that the filter reads.
 
 
-def roughness(record: Record) -> Variables:
+def roughness(record: Record) -> Sizes:
     """An upper bound on the noise, which is tight if the series is finely sampled."""
     rows = record.around(record.targets(_ORDER), _ORDER, 1)[0]
     sizes = np.median(np.abs(np.diff(rows, _ORDER, axis=1)), axis=(0, 1))
     return sizes / 0.6745 / math.comb(2 * _ORDER, _ORDER) ** 0.5
 
 
-def smoothed(record: Record, noise: Variables) -> Record:
+def smoothed(record: Record, noise: Sizes) -> Record:
     """Without the frequencies at which there is only noise."""
     spectrum = fft.dct(record.filled().rows / noise, axis=0, norm="ortho")
     power = ndimage.uniform_filter1d(np.minimum(spectrum**2, 1e6), 41, axis=0)
@@ -41,9 +43,7 @@ def smoothed(record: Record, noise: Variables) -> Record:
     return record._replace(rows=np.where(np.isnan(record.rows), np.nan, rows))
 
 
-def denoised(
-    stretches: Stretches, embedding: Embedding, basis: Basis, noise: Variables
-) -> Proposal:
+def denoised(stretches: Stretches, embedding: Embedding, basis: Basis, noise: Sizes) -> Proposal:
     """The most likely rule on `basis`, from a first guess at the `noise`.
 
     The likelihood also sets the noise, the rule's own error, a ridge for each monomial, and one for
@@ -63,25 +63,21 @@ def denoised(
         dynamics = Dynamics(embedding, change, None, np.stack([noise, noise]))
         guess, known = states.around(targets, lags, 1)
         slopes = dynamics.slopes(guess[:, :-1], known)[1] * np.tile(noise, lags) / noise[:, None]
-        links = np.concatenate([-slopes, np.eye(width)[None].repeat(len(targets), 0)], axis=2)
-        offsets = ((record.around(targets, lags, 1)[0] - guess) / noise).reshape(
-            len(targets), -1, 1
-        )
-        sides = (guess[:, -1] - guess[:, -2]) / noise + (links @ offsets)[..., 0]
+        links = _links(slopes, targets, record.rows.size)
+        offsets = links @ ((record.rows - states.rows) / noise).ravel()
+        sides = (guess[:, -1] - guess[:, -2]) / noise + offsets.reshape(-1, width)
         features = basis.features(embedding.vectors(guess[:, :-1], known))
-        bands = _bands(links, targets)
+        bands = _bands(links @ links.T, (lags + 1) * width).reshape(-1, *sides.shape)
         design = np.einsum("ij,nm->nijm", np.eye(width), features).reshape(sides.size, -1)
-        whitened = _whitened(_factor(bands, measured, own), np.c_[design, sides.ravel()])
+        whitened = dtbtrs(_factor(bands, measured, own), np.c_[design, sides.ravel()], "L")[0]
         moments = whitened.T @ whitened
         flat, ridges = _relevant(moments, ridges, groups.ravel())
         coefficients = flat.reshape(width, count).T
         residuals = (sides - features @ coefficients).ravel()
         measured, own = _likeliest(bands, residuals, measured, own)
         pulls = linalg.cho_solve_banded((_factor(bands, measured, own), True), residuals)
-        moves = (pulls.reshape(-1, 1, width) @ links).reshape(len(targets), lags + 1, width)
-        states = record._replace(rows=record.rows.copy())
-        for lag in range(lags + 1):
-            states.rows[targets - lags + lag] -= measured * noise * moves[:, lag]
+        moves = measured * noise * (links.T @ pulls).reshape(-1, width)
+        states = record._replace(rows=record.rows - moves)
 
     def without(fold: int) -> np.ndarray:
         held = whitened[~stretches.outside(fold, targets).repeat(width)]
@@ -94,37 +90,26 @@ def denoised(
     return Proposal(embedding, basis, basis.weights(folds * noise), memory, sizes)
 
 
-def _bands(links: Float[np.ndarray, "n d size"], targets: np.ndarray) -> np.ndarray:
-    """The lower bands of `A Aᵀ`. Residuals share noise where their windows overlap."""
-    n, width, size = links.shape
-    bands = np.zeros((size, n, width))
-    for apart in range(size // width):
-        for shift in range(apart, size // width):  # More than `apart` across a gap.
-            at = np.flatnonzero(targets[apart:] - targets[: n - apart] == shift)
-            later, earlier = (
-                links[at + apart, :, : size - shift * width],
-                links[at, :, shift * width :],
-            )
-            block = later @ earlier.swapaxes(1, 2)
-            for i, j in np.ndindex(width, width):
-                if (band := apart * width + i - j) >= 0:
-                    bands[band, at, j] = block[:, i, j]
-    return bands
+def _links(slopes: Float[np.ndarray, "n d lags*d"], targets: np.ndarray, size: int) -> Any:
+    """A: how the noise in each of `size` values enters the residual of each of the `targets`."""
+    n, width, before = slopes.shape
+    values = np.concatenate([-slopes, np.eye(width)[None].repeat(n, axis=0)], axis=2)
+    columns = width * targets.repeat(width)[:, None] + np.arange(-before, width)
+    starts = np.arange(n * width + 1) * (before + width)
+    return sparse.csr_array((values.ravel(), columns.ravel(), starts), (n * width, size))
 
 
-def _factor(bands: np.ndarray, measured: float, own: Variables) -> np.ndarray:
+def _bands(matrix: Any, count: int) -> np.ndarray:
+    return np.stack([np.pad(matrix.diagonal(-band), (0, band)) for band in range(count)])
+
+
+def _factor(bands: np.ndarray, measured: float, own: Sizes) -> np.ndarray:
     covariance = measured * bands
     covariance[0] += own + 1e-10 * covariance[0]
     return linalg.cholesky_banded(covariance.reshape(len(bands), -1), lower=True)
 
 
-def _whitened(factor: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    return linalg.lapack.dtbtrs(factor, columns, "L")[0]
-
-
-def _relevant(
-    moments: np.ndarray, ridges: np.ndarray, groups: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
+def _relevant(moments: Matrix, ridges: np.ndarray, groups: np.ndarray) -> tuple[Any, Any]:
     """The coefficients, after MacKay's updates of the ridge that each group of them shares."""
     for _ in range(3):
         used, covariance = ridges, np.linalg.inv(moments[:-1, :-1] + np.diag(ridges))
@@ -134,14 +119,12 @@ def _relevant(
     return flat, used
 
 
-def _likeliest(
-    bands: np.ndarray, residuals: np.ndarray, measured: float, own: Variables
-) -> tuple[float, Variables]:
+def _likeliest(bands: np.ndarray, residuals: np.ndarray, measured: float, own: Sizes) -> Any:
     """One round of a search along each of the variances."""
 
-    def length(measured: float, own: Variables) -> float:
+    def length(measured: float, own: Sizes) -> float:
         factor = _factor(bands, measured, own)
-        return np.log(factor[0]).sum() + np.square(_whitened(factor, residuals[:, None])).sum() / 2
+        return np.log(factor[0]).sum() + np.sum(dtbtrs(factor, residuals[:, None], "L")[0] ** 2) / 2
 
     for axis in np.eye(len(own)):
         own = min((own * step**axis for step in (0.1, 0.3, 1, 3)), key=partial(length, measured))

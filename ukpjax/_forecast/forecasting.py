@@ -8,19 +8,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
-from ukpjax._door import (
-    Reading,
-    Schema,
-    Series,
-    check_count,
-    check_key,
-    described_series,
-    host_rng,
-    is_concrete,
-    warn,
-)
+from ukpjax._door import Schema, check_count, check_key, host_rng, is_concrete, warn
 from ukpjax._door.calendars import MONTH
-from ukpjax._door.series import TIMED
+from ukpjax._door.series import TIMED, Reading, Series, described_series
 from ukpjax._flows.precision import in_float64, working_dtype
 from ukpjax._forecast.rules import Rule
 from ukpjax._forecast.seasons import Seasons
@@ -92,15 +82,12 @@ class Forecaster(Stored):
     ) -> Any:
         """The next `steps` rows, each predicted from the ones before it, in one device loop.
 
-        It computes in float64: on the CPU in JAX's 32-bit mode, unless it is part of a program of
-        yours. The result is a NumPy float64 array, or a JAX array of the default type under `jit`
-        and `vmap`. Derivatives need `jax.enable_x64()` around the whole transformed call.
+        It computes in float64. The result is a NumPy array, or under `jit` and `vmap` a JAX array
+        of the default type. Derivatives need `jax.enable_x64()` around the whole transformed call.
 
         Args:
-            history: (length, d), (length,) for one variable, or a stack (m, length, d). The last
-                `delay` rows are read. A data frame is sorted by its dates, and its columns are
-                matched by name. After `delay="auto"`, values and dates may be missing, and 32 more
-                rows are read.
+            history: (length, d), (length,) or a stack (m, length, d), of which the last `delay`
+                rows are read. After `delay="auto"`, values may be missing, and 32 more are read.
             steps: how many rows to predict.
             times: if the fit had them, the time of each row of `history` and then of each row to
                 predict; the latter alone, if `history` has dates. A stack takes one such vector,
@@ -108,7 +95,6 @@ class Forecaster(Stored):
             inputs: if the fit had them, likewise a row for each row of `history` and then for each
                 row to predict. Where both have dates, rows are matched by those.
             return_std: also give σ: 90% of measurements should lie within 1.645 σ of the forecast.
-                A rule's comes from held-out stretches, and a kernel on time's from its posterior.
             as_frame: give pandas frames, whose index holds the dates to come, or else the steps.
 
         Returns:
@@ -191,14 +177,10 @@ class Forecaster(Stored):
     ) -> Series:
         check_count(steps, "steps")
         if (driven := self._input_schema is not None) != (inputs is not None):
-            fitted, remedy = ("with", "Pass") if driven else ("without", "Leave out")
-            raise ValueError(
-                f"The forecaster was fitted {fitted} `inputs`. {remedy} `inputs` here."
-            )
+            fitted, fix = ("with", "Pass") if driven else ("without", "Leave out")
+            raise ValueError(f"The forecaster was fitted {fitted} `inputs`. {fix} `inputs` here.")
         if bars and self._rule and self._rule.spread is None:
-            raise ValueError(
-                "This forecaster was saved by ukpjax 0.1, without error bars. Fit it again."
-            )
+            raise ValueError("A forecaster saved by 0.1 has no error bars. Fit it again.")
         gappy, robust = not self._rule or self._rule.embedding.lagged, self._bars is not None
         how = Reading(
             gappy,
@@ -279,6 +261,5 @@ def _frame(rows: np.ndarray, series: Series) -> Any:
     import pandas as pd
 
     steps, names = pd.RangeIndex(1, len(rows) + 1, name="step"), series.schema.names
-    return pd.DataFrame(
-        rows, steps if series.labels is None else series.labels[-len(rows) :], names and [*names]
-    )
+    index = steps if series.labels is None else series.labels[-len(rows) :]
+    return pd.DataFrame(rows, index, names and [*names])

@@ -14,14 +14,14 @@ from ukpjax import kernels
 from ukpjax._door import Reading, Series, check_count, check_key, described_series, is_concrete
 from ukpjax._door.calendars import usual_gap, zone_of
 from ukpjax._flows.precision import in_float64
-from ukpjax._forecast.bases import Basis, least_squares, spread_out
+from ukpjax._forecast.bases import Basis, spread_out
 from ukpjax._forecast.delays import Embedding, Record, drifting, without_wobble
 from ukpjax._forecast.forecasting import SPARE, Forecaster
 from ukpjax._forecast.periods import USUAL_PERIODS, fit_seasons
 from ukpjax._forecast.rollouts import limits_of
 from ukpjax._forecast.rules import Rule
 from ukpjax._forecast.seasons import LONGEST, Seasons
-from ukpjax._forecast.selection import LAGS, Selection, rule_lead
+from ukpjax._forecast.selection import LAGS, best_rule, is_curved, rule_lead, tuned
 from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches
 from ukpjax._linalg.threads import one_thread
 from ukpjax._regression.fitting import fit
@@ -56,14 +56,10 @@ def fit_forecaster(
 ) -> Forecaster:
     """Learn to forecast a series, by a rule on its last rows or by its trend and seasons.
 
-    By default it picks the lags, a polynomial, a kernel and a ridge by forecasts many steps into
-    held-out stretches; fits through measurement noise; finds trends and seasons; and allows for
-    missing values and dates. Kernel Flows runs only where a fixed Gaussian kernel has come close.
-
-    With a number as `delay`, Kernel Flows always runs: `fit` learns the next change from the latest
-    row, the `delay − 1` changes that led to it, any `inputs` and the gaps between `times`.
-
-    It runs in float64, because noise-free dynamics need ridges far below 1e-7.
+    By default it chooses among rules and kernels on time by their forecasts of held-out stretches,
+    and allows for noise and missing values. Kernel Flows then runs only where a fixed Gaussian
+    kernel has come close. With a number as `delay` it always runs: `fit` learns the next change
+    from the latest row, the `delay − 1` changes before it, any `inputs` and the gaps of `times`.
 
     Args:
         series: (length, d), oldest row first; (length,) for one variable; or separate runs of one
@@ -132,7 +128,7 @@ def fit_forecaster(
     if automatic:
         forms = [embedding]
         if trend is None and trending.any() and record.length >= _LONG:
-            forms.append(dataclasses.replace(embedding, levels=tuple(range(width))))
+            forms.append(embedding._replace(levels=tuple(range(width))))
         with one_thread():
             rule, seasons, rows = _chosen(record, forms, read, regression, kernel is not None)
     else:
@@ -187,20 +183,14 @@ def _at_delay(record: Record, embedding: Embedding, regression: Regression) -> R
     model = regression(*record.examples(embedding))
     ridge = model.ridge
     centres, weights, nugget = jax.device_get((ridge.x, ridge.weights, ridge.nugget))
-    stretches = Stretches(_latest(record), embedding.lags, embedding.levels)
-    basis = Basis(
-        model.x_shift, model.x_scale, 0, model.kernel, spread_out(centres, _CALIBRATION_CENTRES)
-    )
-    z, y = stretches.record.examples(embedding)
-    features, targets = basis.features(z), stretches.record.targets(embedding.lags)
-    kept = [stretches.outside(fold, targets) for fold in range(FOLDS)]
+    stretches = Stretches(_latest(record), embedding)
+    nodes = spread_out(centres, _CALIBRATION_CENTRES)
+    basis = Basis(model.x_shift, model.x_scale, 0, model.kernel, nodes)
+    ridges = np.array([np.mean(nugget) / len(stretches.record.targets(embedding.lags))])
     with one_thread():
-        count = features.shape[1]
-        fits = [least_squares(features[k], y[k], [np.mean(nugget)], [count]) for k in kept]
-        folds = Proposal(embedding, basis, basis.weights(np.concatenate(fits)), embedding.lags)
-        spread = stretches.spread(folds)
+        spread = stretches.spread(tuned(stretches, embedding, basis, ridges, range(FOLDS)))
     arrays = centres, weights * model.y_scale, model.y_shift, model.x_shift, model.x_scale
-    return Rule(model.kernel, *arrays, dataclasses.astuple(embedding), spread=spread)
+    return Rule(model.kernel, *arrays, tuple(embedding), spread=spread)
 
 
 def _chosen(
@@ -212,24 +202,23 @@ def _chosen(
     """
     whole, record = record, _latest(record)
     reach = max(lags for lags in LAGS if lags <= max(2, record.length // 4))
-    selections = [Selection(Stretches(record, reach, form.levels), form) for form in forms]
-    found = [s.best(lambda z, y: regression(z, y).kernel, insist) for s in selections]
+    tests = [Stretches(record, form._replace(lags=reach)) for form in forms]
+    found = [best_rule(test, lambda z, y: regression(z, y).kernel, insist) for test in tests]
     at = int(np.argmin([f.loss + _LEVELS_GAIN * i if f else np.inf for i, f in enumerate(found)]))
-    selection, stretches, best = selections[at], selections[at].stretches, found[at]
-    dated = read.days is not None
-    if best and (insist or best.loss < _EXACT or (not dated and selection.is_curved(best))):
-        return _rule_of(best.rule, stretches), None, best.rule.memory
+    stretches, best, dated = tests[at], found[at], read.days is not None
+    if best and (insist or best.loss < _EXACT or (not dated and is_curved(stretches, best))):
+        return _rule_of(best, stretches), None, best.memory
     seasons = fit_seasons(read._replace(stack=whole.rows.reshape(read.stack.shape)))
     rows = min(record.length, LONGEST - SPARE)
     if best is None:
         return None, seasons, rows
     known = np.concatenate(seasons.known(read))[-len(record.rows) :]
-    tuned = {*seasons.periods} - {*read.cycles, *USUAL_PERIODS}
-    lead = rule_lead(stretches, best.rule, seasons, known)
-    lead += _HINDSIGHT * bool(tuned) - _LUCK / len(record.rows)
+    unusual = {*seasons.periods} - {*read.cycles, *USUAL_PERIODS}
+    lead = rule_lead(stretches, best, seasons, known)
+    lead += _HINDSIGHT * bool(unusual) - _LUCK / len(record.rows)
     if lead <= -_CLOSE:
         return None, seasons, rows
-    rule, memory = _rule_of(best.rule, stretches), best.rule.memory
+    rule, memory = _rule_of(best, stretches), best.memory
     return (rule, None, memory) if lead > _CLOSE else (rule, seasons, max(memory, rows))
 
 
@@ -242,7 +231,7 @@ def _rule_of(proposal: Proposal, stretches: Stretches) -> Rule:
     return Rule(
         kernel,
         *(basis.centres, weights, polynomial[0], basis.shift, basis.scale),
-        form=dataclasses.astuple(proposal.embedding),
+        form=tuple(proposal.embedding),
         degree=basis.degree,
         polynomial=polynomial * (np.arange(len(polynomial)) > 0)[:, None],
         noise=proposal.noise,

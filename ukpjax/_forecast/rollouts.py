@@ -48,19 +48,12 @@ def limits_of(record: Record, levels: tuple[int, ...]) -> Float[np.ndarray, "4 d
 
 @dataclasses.dataclass(frozen=True)
 class Dynamics:
-    """A rule that can be followed.
-
-    Attributes:
-        change: From delay vectors (n, p) to the next changes (n, d).
-        limits: From `limits_of`.
-        noise: The standard deviations of a measurement and of the rule's own error, (2, d).
-            Without them, measurements are taken as exact.
-    """
+    """A rule that can be followed. Without `noise`, measurements are taken as exact."""
 
     embedding: Embedding
-    change: Callable[[Any], Any]
-    limits: Float[Any, "4 d"] | None
-    noise: Float[Any, "2 d"] | None = None
+    change: Callable[[Any], Any]  # From delay vectors (n, p) to the next changes (n, d).
+    limits: Float[Any, "4 d"] | None  # From `limits_of`.
+    noise: Any = None  # The σ of a measurement and of the rule's own error, (2, d).
     xp: Any = np
 
     def ahead(
@@ -86,7 +79,6 @@ class Dynamics:
 
     def slopes(self, windows: Float[Any, "n lags d"], known: Any) -> tuple[Any, Any]:
         """The next rows, and their derivatives in the windows, (n, d, lags·d)."""
-        assert self.noise is not None
         xp, (n, lags, width) = self.xp, windows.shape
         sizes = xp.tile(_NUDGE * self.noise[0], lags)[None]
         nudges = (np.eye(lags * width + 1, lags * width, -1) * sizes).reshape(1, -1, lags, width)
@@ -130,7 +122,6 @@ class Dynamics:
 
     def _carried(self, spread: Any, slopes: Any) -> Any:
         """The window's covariance one step on. It is kept in units of the measurement noise."""
-        assert self.noise is not None
         xp, (n, width, size), (measured, own) = self.xp, slopes.shape, self.noise
         slopes = slopes * xp.tile(measured, size // width)[None, None] / measured[None, :, None]
         step = xp.concatenate([np.eye(size)[None, width:].repeat(n, axis=0), slopes], axis=1)
@@ -139,7 +130,6 @@ class Dynamics:
 
     def _corrected(self, window: Any, spread: Any, row: Any, seen: Any) -> tuple[Any, Any]:
         """Take in one variable at a time, which needs no solve and skips what is missing."""
-        assert self.noise is not None
         xp, width, units = self.xp, row.shape[1], self.noise[0]
         for i in range(width):
             column = spread[:, :, i - width]
@@ -149,18 +139,17 @@ class Dynamics:
             spread = spread - gain[:, :, None] * column[:, None]
         return window, (spread + spread.swapaxes(1, 2)) / 2
 
-    def _swing(self, rows: Any, before: Any) -> Any:
-        """What the limits apply to: a level's offset from its centre, or else the change."""
-        assert self.limits is not None
-        level = self.embedding.is_level(rows.shape[2])[None, None]
-        return rows - self.xp.where(level, self.limits[None, :1], before)
+    def _centre(self, before: Any, limits: Any) -> Any:
+        """What a swing is measured from: a level's centre, or else the row before."""
+        return self.xp.where(self.embedding.is_level(before.shape[2])[None, None], limits, before)
 
     def _reach(self, rows: Any) -> Any:
         """The training series' reach, or that of a history that swings further."""
         if self.limits is None:
             return None
-        swings = self._swing(rows, self.xp.concatenate([rows[:, :1], rows[:, :-1]], axis=1))
-        return self.xp.maximum(self.limits[1:2], _ROOM * self.xp.abs(swings).max(axis=1))
+        before = self.xp.concatenate([rows[:, :1], rows[:, :-1]], axis=1)
+        swings = self.xp.abs(rows - self._centre(before, self.limits[None, :1]))
+        return self.xp.maximum(self.limits[1:2], _ROOM * swings.max(axis=1))
 
     def _held(self, row: Any, window: Any, reach: Any, step: Any) -> tuple[Any, Any]:
         """`row` within its limits, and where it was not."""
@@ -168,10 +157,9 @@ class Dynamics:
         if self.limits is None:
             return row, xp.zeros((), bool)
         room = (reach + self.limits[2:3] * step) * xp.exp(self.limits[3:] * step)
-        swing = self._swing(row[:, None], window[:, -1:])[:, 0]
-        base = -self._swing(xp.zeros_like(row[:, None]), window[:, -1:])[:, 0]
-        outside = xp.abs(swing) > room
-        return xp.where(outside, base + xp.sign(swing) * room, row), outside & (room > 0)
+        centre = self._centre(window[:, -1:], self.limits[None, :1])[:, 0]
+        outside = xp.abs(row - centre) > room
+        return xp.where(outside, centre + xp.sign(row - centre) * room, row), outside & (room > 0)
 
     def _scan(self, step: Callable[[Any, Any], Any], state: Any, count: int) -> tuple[Any, Any]:
         if self.xp is not np:

@@ -12,10 +12,10 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from ukpjax._door import Series, fetched, is_concrete, warn
-from ukpjax._door.series import lengthened
+from ukpjax._door.series import between, lengthened
 from ukpjax._flows.predictor import Predictor
 from ukpjax._flows.sample import padded_size
-from ukpjax._forecast.bases import PlainPolynomial, monomials, padded
+from ukpjax._forecast.bases import PlainPolynomial, monomials
 from ukpjax._forecast.delays import Embedding
 from ukpjax._forecast.rollouts import Dynamics
 from ukpjax._forecast.stretches import spread_at
@@ -31,12 +31,7 @@ _MOST_STEPS = 10**6
 
 class Rule(Stored):
     """With `z` the standardised delay vector, the next change is
-    `drift + kernel(z, centres) @ weights + monomials(z, degree) @ polynomial`.
-
-    `limits` and `noise` are as in `Dynamics`, and `spread` is from `Stretches.spread`. `gaps` holds
-    the least, usual and greatest gap between the training series' times. `rounding` is what float32
-    would take from each other array, in the order of the fields.
-    """
+    `drift + kernel(z, centres) @ weights + monomials(z, degree) @ polynomial`."""
 
     kernel: Dictionary | None  # With the dropped terms in their places.
     centres: Float[np.ndarray, "n p"]
@@ -44,14 +39,14 @@ class Rule(Stored):
     drift: Float[np.ndarray, " d"]
     shift: Float[np.ndarray, " p"]
     scale: Float[np.ndarray, " p"]
-    form: tuple[int, tuple[int, ...], bool, bool] = eqx.field(static=True)  # Of an `Embedding`.
+    form: tuple[Any, ...] = eqx.field(static=True)  # The fields of an `Embedding`.
     degree: int = eqx.field(static=True, default=0)
     polynomial: Float[np.ndarray, "q d"] | None = None
-    limits: Float[np.ndarray, "4 d"] | None = None
+    limits: Float[np.ndarray, "4 d"] | None = None  # These two are as in `Dynamics`.
     noise: Float[np.ndarray, "2 d"] | None = None
-    spread: Float[np.ndarray, "knots d"] | None = None
-    gaps: Float[np.ndarray, " 3"] | None = None
-    rounding: tuple[np.ndarray, ...] = ()
+    spread: Float[np.ndarray, "knots d"] | None = None  # From `Stretches.spread`.
+    gaps: Any = None  # The least, usual and greatest gap between the training series' times.
+    rounding: tuple[np.ndarray, ...] = ()  # What float32 would take from each array above.
 
     @property
     def embedding(self) -> Embedding:
@@ -62,11 +57,8 @@ class Rule(Stored):
         """The polynomial's kernel, and the terms of `kernel` that were not dropped."""
         if not is_concrete(self):
             return self.kernel
-        kept = (
-            self.kernel.pruned()
-            if self.kernel and (self.weights.any() or not self.degree)
-            else None
-        )
+        used = self.kernel and (self.weights.any() or not self.degree)
+        kept = self.kernel.pruned() if self.kernel and used else None
         if not self.degree:
             return kept
         terms, theta = (kept.terms, np.asarray(kept.theta)) if kept else ((), np.zeros(0))
@@ -92,7 +84,7 @@ class Rule(Stored):
                 "times its largest swing. Do not trust it past there.",
                 RuntimeWarning,
             )
-        mean, rough = _between(mean, horizons, _NODES, xp), _between(mean, horizons, _NODES - 2, xp)
+        mean, rough = between(mean, horizons, _NODES), between(mean, horizons, _NODES - 2)
         if self.gaps is not None and not is_concrete(series.gaps, self.gaps):
             known = jnp.cumprod(self._knows(series), axis=1)[..., None]
             mean = jnp.where(known, mean, jnp.nan)
@@ -104,17 +96,12 @@ class Rule(Stored):
     def paths(self, series: Series, reads: int, count: int, rng: np.random.Generator) -> np.ndarray:
         """(count, runs, steps, d), under errors of its one-step σ or, with a filter, its own."""
         known, horizons = self._steps(series)
-        parts = series.stack, known, horizons[..., None]
-        stack, known, horizons = (np.tile(part, (count, 1, 1)) for part in parts)
+        stack, known, horizons = (np.vstack([a] * count) for a in (series.stack, known, horizons))
         measured, own = 0, spread_at(self.spread, np.ones(1), np)
         if self.noise is not None:  # The start is uncertain too, by a share of the noise.
             measured, own = self.noise[0], np.maximum(self.noise[1], self.noise[0] / 30)
-        kicks = own * rng.standard_normal(
-            (len(stack), known.shape[1] - stack.shape[1], len(self.drift))
-        )
-        paths = _between(
-            self._rolled_out(stack, known, reads, kicks)[0], horizons[..., 0], _NODES, np
-        )
+        kicks = own * rng.standard_normal((*known[:, stack.shape[1] :].shape[:2], len(self.drift)))
+        paths = between(self._rolled_out(stack, known, reads, kicks)[0], horizons, _NODES)
         paths = paths + measured * rng.standard_normal(paths.shape)
         return paths.reshape(count, -1, *paths.shape[1:])
 
@@ -134,7 +121,6 @@ class Rule(Stored):
 
     def _knows(self, series: Series) -> Any:
         """Which of the gaps to come are like those that it was fitted on."""
-        assert self.gaps is not None
         gaps, (least, _, most) = series.gaps[:, series.stack.shape[1] - 1 :], self.gaps
         slack = 0.01 + 0.24 * (most > least)
         return (gaps > (1 - slack) * least) & (gaps < (1 + slack) * most)
@@ -163,7 +149,7 @@ class Rule(Stored):
         nodes = np.arange(1, padded_size(count) + 1)
         places = np.array([np.interp(nodes, run, np.arange(len(run))) for run in times])
         xp = np if is_concrete(known) else jnp
-        inputs = _between(series.inputs, places, 2, xp)
+        inputs = between(series.inputs, places, 2)
         ahead = xp.concatenate([np.full((*places.shape, 1), usual), inputs], axis=2)
         return xp.concatenate([known[:, :rows], ahead], axis=1), times[:, rows:].round(9)
 
@@ -188,8 +174,9 @@ class Rule(Stored):
                 arrays[i] = arrays[i].astype(np.float64) + lost.astype(np.float64)
         rule = eqx.combine(jax.tree.unflatten(structure, arrays), rest)
         centres, weights = rule.centres, rule.weights
-        if is_concrete(rule) and len(centres):
-            centres, weights = padded(centres, weights)
+        if is_concrete(rule) and len(centres):  # A few sizes share compiled programs.
+            extra = (0, padded_size(len(centres)) - len(centres)), (0, 0)
+            centres, weights = np.pad(centres, extra, "edge"), np.pad(weights, extra)
         return dataclasses.replace(rule, centres=centres, weights=weights, spread=None, gaps=None)
 
 
@@ -203,17 +190,3 @@ def _roll_out(rule: Rule, stack: Array, known: Array, kicks: Array | None) -> tu
 
     rows, held = lax.map(from_history, (stack, known, kicks), batch_size=min(_CHUNK, len(stack)))
     return rows, held.any(axis=0)
-
-
-def _between(rows: Any, places: Float[np.ndarray, "runs m"], nodes: int, xp: Any) -> Any:
-    """Each run's rows at its `places`, by Lagrange's polynomial through the nearest `nodes`."""
-    runs = np.arange(len(places))[:, None]
-    if not (places % 1).any():
-        return rows[runs, places.astype(int)]
-    first = np.clip(places.astype(int) + 1 - nodes // 2, 0, rows.shape[1] - nodes)
-    total = xp.zeros(())
-    for i in range(nodes):
-        weight = np.prod([(places - first - j) / (i - j) for j in range(nodes) if j != i], axis=0)
-        with np.errstate(invalid="ignore"):
-            total = total + weight[..., None] * rows[runs, first + i]
-    return total

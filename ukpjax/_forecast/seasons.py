@@ -51,21 +51,13 @@ def terms(periods: tuple[float, ...], lag: Any, xp: Any = np) -> Float[Any, "ter
 
 @dataclasses.dataclass(frozen=True)
 class Seasonal(Portable):
-    """The kernel on time of one variable.
+    """The kernel on time of one variable."""
 
-    Attributes:
-        periods: In rows.
-        variances: One for each of the `terms`, in units of `size` squared.
-        size: The RMS change in one step.
-        effects: The change for a unit change of each input.
-        logged: Whether all this describes the variable's logarithm, so that seasons multiply.
-    """
-
-    periods: tuple[float, ...]
-    variances: tuple[float, ...]
-    size: float
-    effects: tuple[float, ...]
-    logged: bool
+    periods: tuple[float, ...]  # In rows.
+    variances: tuple[float, ...]  # One for each of the `terms`, in units of `size` squared.
+    size: float  # The RMS change in one step.
+    effects: tuple[float, ...]  # The change for a unit change of each input.
+    logged: bool  # Whether all this describes the variable's logarithm, so that seasons multiply.
 
     def table(self, count: int, fine: int) -> np.ndarray:
         """The kernel by lag, in ticks of which `fine` make a row.
@@ -109,16 +101,11 @@ class TrendAndPeriodic(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class Seasons(Portable):
-    """The part of a forecaster that holds a kernel on time for each variable.
-
-    Attributes:
-        days: Those of `marked_days` that have an effect. They follow the inputs.
-        gap: For irregular times, the usual gap, which stands for a row.
-    """
+    """The part of a forecaster that holds a kernel on time for each variable."""
 
     each: tuple[Seasonal, ...]
-    days: tuple[str, ...] = ()
-    gap: float | None = None
+    days: tuple[str, ...] = ()  # Those of `marked_days` with an effect. They follow the inputs.
+    gap: float | None = None  # For irregular times, the usual gap, which stands for a row.
 
     @property
     def periods(self) -> list[float]:
@@ -148,13 +135,9 @@ class Seasons(Portable):
         if not self.days:
             return series.known
         if series.days is None:
-            raise ValueError(
-                f"The forecast depends on {self.days[0]} of the month. Date `history`."
-            )
+            raise ValueError(f"This model depends on {self.days[0]} of the month. Date `history`.")
         marks = np.stack([marked_days(series.days)[day] for day in self.days], axis=2)
-        return (np if is_concrete(series.inputs) else jnp).concatenate(
-            [series.known, marks], axis=2
-        )
+        return (np if is_concrete(series.inputs) else jnp).concatenate([series.known, marks], 2)
 
     def split(self, known: Any, rows: int) -> tuple[Ticks, Any]:
         """When each row and step falls, and its inputs. No two rows share a tick."""
@@ -216,9 +199,7 @@ class Seasons(Portable):
                     older = np.linspace(0, max(len(past) - memory, 0), _BLOCK // 4).astype(int)
                     kept = np.union1d(older, np.arange(older[-1], len(past)))
                     path, past = path[:, kept], past[kept]
-                paths[..., i][:, which] = np.hstack(drawn)[:, repeats].reshape(
-                    count, len(which), -1
-                )
+                paths[..., i][:, which] = np.split(np.hstack(drawn)[:, repeats], count)
             paths[..., i] = seasonal.in_units(paths[..., i] + driven[:, rows:], 0)[0]
         return paths
 

@@ -1,15 +1,13 @@
 """`delay="auto"`: the lags, terms and ridge that best forecast held-out stretches."""
 
 import dataclasses
-import operator
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from operator import attrgetter
 
 import numpy as np
 
-from ukpjax._flows.units import shift_and_scale
 from ukpjax._forecast.bases import Basis, least_squares, monomial_count, spread_out
-from ukpjax._forecast.delays import Embedding, Record
+from ukpjax._forecast.delays import Embedding
 from ukpjax._forecast.denoising import denoised, roughness, smoothed
 from ukpjax._forecast.seasons import LONGEST, Seasons
 from ukpjax._forecast.stretches import FOLDS, Proposal, Stretches, loss
@@ -18,8 +16,7 @@ from ukpjax.kernels import Dictionary
 LAGS = (1, 2, 3, 4, 6, 9, 13, 18, 25, 36, 53)
 
 _RIDGES, _KERNEL_RIDGES = 10.0 ** np.arange(-24, 1, 3), 10.0 ** np.arange(-17, 0, 2)  # For a row.
-_FEATURES, _HIGHEST_DEGREE, _CENTRES = 500, 8, 256
-_LENGTHSCALES = (0.5, 1.5)  # In units of the distance between standardised delay vectors.
+_FEATURES, _HIGHEST_DEGREE, _LENGTHSCALES = 500, 8, (0.5, 1.5)
 _SHORT = 600  # Fewer rows are screened on every fold, and more on the last alone.
 _FINALISTS = 3
 _TIE = 0.02  # Losses that differ by a smaller share are as good as equal.
@@ -29,198 +26,153 @@ _LEARNING_GAIN = 2.0  # About the most by which a learned kernel lowers the loss
 _NOISY = (1e-4, 0.3)  # The noise, in standard deviations, that is worth a filter.
 _NOISY_ROWS, _NOISY_WIDTH, _NOISY_CENTRES, _NOISY_MONOMIALS = 300, 10, 64, 40
 
-_by_loss = operator.attrgetter("loss")
+_by_loss = attrgetter("loss")
 
 Learner = Callable[[np.ndarray, np.ndarray], Dictionary]
 
 
-class Scored(NamedTuple):
-    loss: float
-    rule: Proposal
-    ridge: float = 0.0
+def best_rule(stretches: Stretches, learn: Learner, insist: bool) -> Proposal | None:
+    """The rule of least loss; None if the gaps leave too few examples for any.
+
+    `learn` gives a kernel for a regression. It is slow, so unless we `insist` on its kernel it is
+    asked only where a Gaussian kernel has come close, on a long, narrow series, unfiltered.
+    """
+    if not (screened := sorted(_screened(stretches), key=_by_loss)):
+        return None
+    # A learned lengthscale for each column gains most where the columns are few.
+    simple = min(
+        (rule for rule in screened if rule.basis.degree == 1 and rule.basis.kernel),
+        key=lambda rule: rule.loss + np.log(rule.embedding.lags) / 2,
+    )
+    if insist:
+        return _learned(stretches, simple, learn)
+    leaders = [
+        tuned(stretches, rule.embedding, rule.basis, rule.ridge * 10.0 ** np.arange(-2, 4))
+        for rule in screened[:_FINALISTS]
+        if rule.loss < screened[0].loss + 1
+    ]
+    tied = [leaders[i] for i in _tied(np.array([rule.loss for rule in leaders]))]
+    best = min(tied, key=lambda rule: (rule.weights.shape[1], rule.loss))
+    best = min([best, *_denoised(stretches, best)], key=_by_loss)
+    suited = len(stretches.record.rows) >= _SHORT and len(simple.basis.shift) <= _NARROW
+    if suited and simple.loss < screened[0].loss + _LEARNING_GAIN and best.noise is None:
+        return min(best, _learned(stretches, simple, learn), key=_by_loss)
+    return best
 
 
-@dataclasses.dataclass
-class Selection:
-    """Proposes rules on these stretches. `form` is their embedding but for its lags."""
+def is_curved(stretches: Stretches, best: Proposal) -> bool:
+    """Whether `best` is so far ahead of a long linear rule that none has a chance."""
+    record = stretches.record
+    lags = min(stretches.form.lags, max(2, _FEATURES // 4 // record.rows.shape[1]))
+    if len(record.targets(lags)) < _SHORT:
+        return False
+    embedding = stretches.form._replace(lags=lags)
+    basis = Basis.around(record.examples(embedding)[0], 1)
+    return best.loss + 0.5 < tuned(stretches, embedding, basis, folds=range(FOLDS)).loss
 
-    stretches: Stretches
-    form: Embedding
 
-    def best(self, learn: Learner, insist: bool) -> Scored | None:
-        """The rule of least loss; None if the gaps leave too few examples for any.
+def tuned(
+    stretches: Stretches,
+    embedding: Embedding,
+    basis: Basis,
+    ridges: np.ndarray | None = None,
+    folds: Sequence[int] = range(FOLDS + 1),
+) -> Proposal:
+    """At the best of `ridges`. By default all are tried, and a polynomial's lower degrees too."""
+    z, y = stretches.record.examples(embedding)
+    features, targets = basis.features(z), stretches.record.targets(embedding.lags)
+    degrees, counts = [basis.degree], [features.shape[1]]
+    if ridges is None and basis.kernel is None:
+        degrees = sorted({*range(1, min(basis.degree, 4) + 1), basis.degree})
+        counts = [monomial_count(z.shape[1], degree) for degree in degrees]
+    if ridges is None:
+        ridges = _KERNEL_RIDGES if basis.degree == 1 and basis.kernel else _RIDGES
+    kept = [stretches.outside(fold, targets) for fold in folds]
+    fits = [least_squares(features[k], y[k], ridges * k.sum(), counts) for k in kept]
+    rule = Proposal(embedding, basis, np.stack([*map(basis.weights, fits)]), embedding.lags)
+    losses = stretches.losses(rule, rule.weights, folds[:FOLDS])
+    # Of rules that tie, that with the largest ridge is the safest where no data have been.
+    best = min(_tied(losses), key=lambda i: (-(i // len(degrees)), losses[i]))
+    ridge, degree = divmod(best, len(degrees))
+    basis = dataclasses.replace(basis, degree=degrees[degree])
+    weights = rule.weights[:, best, : basis.monomials + len(basis.centres)]
+    return rule._replace(basis=basis, weights=weights, loss=losses[best], ridge=ridges[ridge])
 
-        `learn` gives a kernel for a regression. It is slow, so unless we `insist` on its kernel it
-        is asked only where a Gaussian kernel has come close, on a long, narrow series, unfiltered.
-        """
-        screened = sorted(self._screened(), key=_by_loss)
-        if not screened:
-            return None
-        leaders = [s for s in screened[:_FINALISTS] if s.loss < screened[0].loss + 1]
-        leaders = sorted(map(self._retuned, leaders), key=_by_loss)
-        tied = [s for s in leaders if s.loss <= leaders[0].loss + _TIE * abs(leaders[0].loss)]
-        best = min(tied, key=lambda s: s.rule.weights.shape[1])
-        # A learned lengthscale for each column gains most where the columns are few.
-        simple = min(
-            (s for s in screened if s.rule.basis.degree == 1 and s.rule.basis.kernel),
-            key=lambda s: s.loss + np.log(s.rule.embedding.lags) / 2,
-        )
-        if insist:
-            return self._learned(simple.rule, learn)
-        best = min([best, *self._denoised(best.rule)], key=_by_loss)
-        close = simple.loss < screened[0].loss + _LEARNING_GAIN
-        close &= (
-            len(self.stretches.record.rows) >= _SHORT and len(simple.rule.basis.shift) <= _NARROW
-        )
-        if close and best.rule.noise is None:
-            return min(best, self._learned(simple.rule, learn), key=_by_loss)
-        return best
 
-    def is_curved(self, best: Scored) -> bool:
-        """Whether `best` is so far ahead of a long linear rule that none has a chance."""
-        record = self.stretches.record
-        lags = min(self.stretches.reach, max(2, _FEATURES // 4 // record.rows.shape[1]))
-        if len(record.targets(lags)) < _SHORT:
-            return False
-        embedding = dataclasses.replace(self.form, lags=lags)
-        return (
-            best.loss + 0.5
-            < self._tuned(embedding, _basis(record, embedding, 1), range(FOLDS)).loss
-        )
+def _tied(losses: np.ndarray) -> np.ndarray:
+    return np.flatnonzero(losses <= losses.min() + _TIE * abs(losses.min()))
 
-    def _screened(self) -> Iterator[Scored]:
-        """For each number of lags, the best polynomial; then with Gaussian kernels added."""
-        record, least, waited, behind = self.stretches.record, np.inf, 0, False
-        folds = range(FOLDS) if len(record.rows) < _SHORT else [FOLDS - 1]
-        patience = _PATIENCE + (record.rows.shape[1] == 1)
 
-        def tried(embedding: Embedding, *kind: Any) -> Scored:
-            return self._tuned(embedding, _basis(record, embedding, *kind), folds)
+def _screened(stretches: Stretches) -> Iterator[Proposal]:
+    """For each number of lags, the best polynomial; then with Gaussian kernels added."""
+    record, least, waited, behind = stretches.record, np.inf, 0, False
+    folds = range(FOLDS) if len(record.rows) < _SHORT else [FOLDS - 1]
 
-        for lags in [lags for lags in LAGS if lags <= self.stretches.reach]:
-            embedding, count = dataclasses.replace(self.form, lags=lags), len(record.targets(lags))
-            if count < FOLDS or (lags == 1 and len(embedding.levels) < record.rows.shape[1]):
-                continue
-            width = record.examples(embedding)[0].shape[1]
-            if width > min(_FEATURES, count / 2) and least < np.inf:
+    def tried(degree: int, lengthscale: float | None = None) -> Proposal:
+        return tuned(stretches, embedding, Basis.around(z, degree, lengthscale), folds=folds)
+
+    for lags in [lags for lags in LAGS if lags <= stretches.form.lags]:
+        embedding, count = stretches.form._replace(lags=lags), len(record.targets(lags))
+        if count < FOLDS or (lags == 1 and len(embedding.levels) < record.rows.shape[1]):
+            continue
+        z = record.examples(embedding)[0]
+        if z.shape[1] > min(_FEATURES, count / 2) and least < np.inf:
+            return
+        if waited >= _PATIENCE + (record.rows.shape[1] == 1):
+            yield (linear := tried(1))
+            if linear.loss > least + 1:  # Too far behind to catch up.
                 return
-            if waited >= patience:
-                yield (linear := tried(embedding, 1))
-                if linear.loss > least + 1:  # Too far behind to catch up.
-                    return
+            continue
+        found = [tried(_highest_degree(z.shape[1], min(_FEATURES, count // 3)))]
+        if not behind:
+            found += [tried(1, lengthscale) for lengthscale in _LENGTHSCALES]
+        if (degree := found[0].basis.degree) > 1 and (lags == 1 or not behind):
+            found.append(tried(degree, 1.0))
+        yield from found
+        now = min(rule.loss for rule in found)
+        least, waited = min(least, now), 0 if now < least - _TIE * abs(now) else waited + 1
+        behind = behind or min(rule.loss for rule in found[1:3]) > now + 2 * _LEARNING_GAIN
+
+
+def _learned(stretches: Stretches, rule: Proposal, learn: Learner) -> Proposal:
+    """With a kernel that Kernel Flows learns on what the rule's polynomial leaves."""
+    z, y = stretches.record.examples(rule.embedding)
+    powers = dataclasses.replace(rule.basis, kernel=None).features(z)
+    y = y - powers @ least_squares(powers, y, [1e-16 * len(z)], [powers.shape[1]])[0]
+    z = (z - rule.basis.shift) / rule.basis.scale
+    rows = np.linspace(0, len(z) - 1, min(len(z), _LEARNED_ROWS)).astype(int)
+    kernel, centres = learn(z[rows], y[rows]), spread_out(z, _LEARNED_ROWS)
+    basis = dataclasses.replace(rule.basis, kernel=kernel, centres=centres)
+    return tuned(stretches, rule.embedding, basis)
+
+
+def _denoised(stretches: Stretches, rule: Proposal) -> Iterator[Proposal]:
+    """Rules on few lags of the true states, if the errors of `rule` look like noise."""
+    record, unit = stretches.record, stretches.unit
+    if len(record.targets(6)) < _NOISY_ROWS or len(unit) > _NOISY_WIDTH:
+        return
+    z, y = record.examples(rule.embedding)
+    errors = (y - rule.basis.changes(rule.weights[-1:], z)) / unit
+    noise = np.minimum(roughness(record) / unit, errors.std(axis=0))
+    if not _NOISY[0] < noise.max() < _NOISY[1]:
+        return
+    noise = np.maximum(noise, noise.max() / 100) * unit
+    smooth, fewest = smoothed(record, noise), 1 + (len(stretches.form.levels) < len(unit))
+    for lags in range(fewest, max(fewest, 4 // len(unit)) + 1):
+        z = smooth.examples(embedding := stretches.form._replace(lags=lags))[0]
+        degree = min(3, _highest_degree(z.shape[1], _NOISY_MONOMIALS))
+        for basis in Basis.around(z, degree), Basis.around(z, min(degree, 2), 0.7, _NOISY_CENTRES):
+            try:
+                with np.errstate(all="raise", under="ignore"):
+                    found = denoised(stretches, embedding, basis, noise)
+            except (FloatingPointError, np.linalg.LinAlgError):  # Its steps diverged.
                 continue
-            found = [tried(embedding, _highest_degree(width, min(_FEATURES, count // 3)))]
-            if not behind:
-                found += [tried(embedding, 1, scale) for scale in _LENGTHSCALES]
-            if (degree := found[0].rule.basis.degree) > 1 and (lags == 1 or not behind):
-                found.append(tried(embedding, degree, 1.0))
-            yield from found
-            now = min(scored.loss for scored in found)
-            least, waited = min(least, now), 0 if now < least - _TIE * abs(now) else waited + 1
-            behind = behind or min(s.loss for s in found[1:3]) > now + 2 * _LEARNING_GAIN
-
-    def _retuned(self, screened: Scored) -> Scored:
-        """On every fold, at the ridges near the one that was best."""
-        rule, ridges = screened.rule, screened.ridge * 10.0 ** np.array([-2, -1, 0, 1, 2, 3])
-        return self._tuned(rule.embedding, rule.basis, range(FOLDS + 1), ridges, nested=False)
-
-    def _tuned(
-        self,
-        embedding: Embedding,
-        basis: Basis,
-        folds: Sequence[int],
-        ridges: np.ndarray | None = None,
-        nested: bool = True,
-    ) -> Scored:
-        """At the best ridge and, if `nested`, a polynomial's best degree up to that of `basis`."""
-        stretches, record = self.stretches, self.stretches.record
-        z, y = record.examples(embedding)
-        features, targets = basis.features(z), record.targets(embedding.lags)
-        degrees, counts = [basis.degree], [features.shape[1]]
-        if nested and basis.kernel is None:
-            degrees = sorted({*range(1, min(basis.degree, 4) + 1), basis.degree})
-            counts = [monomial_count(z.shape[1], degree) for degree in degrees]
-        if ridges is None:
-            ridges = _KERNEL_RIDGES if basis.degree == 1 and basis.kernel else _RIDGES
-        kept = [stretches.outside(fold, targets) for fold in folds]
-        fits = [least_squares(features[k], y[k], ridges * k.sum(), counts) for k in kept]
-        weights = np.stack([basis.weights(fit) for fit in fits])
-        rule = Proposal(embedding, basis, weights, embedding.lags)
-        losses = stretches.losses(rule, weights[:FOLDS], folds[:FOLDS])
-        # Of rules that tie, that with the largest ridge is the safest where no data have been.
-        tied = np.flatnonzero(losses <= losses.min() + _TIE * abs(losses.min()))
-        best = min(tied, key=lambda i: (-(i // len(degrees)), losses[i]))
-        ridge, degree = divmod(best, len(degrees))
-        if basis.kernel is None:
-            basis = dataclasses.replace(basis, degree=degrees[degree])
-            weights = weights[:, :, : basis.monomials]
-        rule = dataclasses.replace(rule, basis=basis, weights=weights[:, best])
-        return Scored(losses[best], rule, ridges[ridge])
-
-    def _learned(self, rule: Proposal, learn: Learner) -> Scored:
-        """With a kernel learned on what the rule's polynomial leaves."""
-        z, y = self.stretches.record.examples(rule.embedding)
-        basis = dataclasses.replace(rule.basis, kernel=None)
-        powers = basis.features(z)
-        y = y - powers @ least_squares(powers, y, [1e-16 * len(z)], [basis.monomials])[0]
-        z = (z - basis.shift) / basis.scale
-        rows = np.linspace(0, len(z) - 1, min(len(z), _LEARNED_ROWS)).astype(int)
-        basis = dataclasses.replace(
-            basis, kernel=learn(z[rows], y[rows]), centres=spread_out(z, _LEARNED_ROWS)
-        )
-        return self._tuned(rule.embedding, basis, range(FOLDS + 1))
-
-    def _denoised(self, rule: Proposal) -> Iterator[Scored]:
-        """Rules on few lags of the true states, if the errors of `rule` look like noise."""
-        stretches, record = self.stretches, self.stretches.record
-        width = record.rows.shape[1]
-        if len(record.targets(6)) < _NOISY_ROWS or width > _NOISY_WIDTH:
-            return
-        z, y = record.examples(rule.embedding)
-        errors = (y - rule.basis.changes(rule.weights[-1:], z)) / stretches.unit
-        noise = np.minimum(roughness(record) / stretches.unit, errors.std(axis=0))
-        if not _NOISY[0] < noise.max() < _NOISY[1]:
-            return
-        noise = np.maximum(noise, noise.max() / 100) * stretches.unit
-        smooth = smoothed(record, noise)
-        fewest = 1 + (len(self.form.levels) < width)
-        for lags in range(fewest, max(fewest, 4 // width) + 1):
-            embedding = dataclasses.replace(self.form, lags=lags)
-            degree = min(
-                3, _highest_degree(record.examples(embedding)[0].shape[1], _NOISY_MONOMIALS)
-            )
-            for kind in (degree,), (min(degree, 2), 0.7, _NOISY_CENTRES):
-                try:
-                    with np.errstate(all="raise", under="ignore"):
-                        found = denoised(
-                            stretches, embedding, _basis(smooth, embedding, *kind), noise
-                        )
-                except (FloatingPointError, np.linalg.LinAlgError):  # Its steps diverged.
-                    continue
-                yield Scored(
-                    stretches.losses(found, found.weights[:-1, None], range(FOLDS))[0], found
-                )
+            yield found._replace(loss=stretches.losses(found, found.weights[:, None])[0])
 
 
 def _highest_degree(width: int, features: int) -> int:
     degrees = range(2, _HIGHEST_DEGREE + 1)
     return max((d for d in degrees if monomial_count(width, d) <= features), default=1)
-
-
-def _basis(
-    record: Record,
-    embedding: Embedding,
-    degree: int,
-    lengthscale: float | None = None,
-    centres: int = _CENTRES,
-) -> Basis:
-    z = record.examples(embedding)[0]
-    shift, scale = shift_and_scale(z)
-    scale = np.where(scale > 0, scale, np.inf)
-    z = (z - shift) / scale
-    if lengthscale is None:
-        return Basis(shift, scale, degree, None, z[:0])
-    return Basis(shift, scale, degree, lengthscale * z.shape[1] ** 0.5, spread_out(z, centres))
 
 
 def rule_lead(stretches: Stretches, rule: Proposal, seasons: Seasons, known: np.ndarray) -> float:

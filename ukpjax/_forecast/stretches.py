@@ -1,9 +1,8 @@
 """Forecasts of held-out stretches, which choose a rule and size its error bars."""
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -21,33 +20,29 @@ _FARTHEST = 512
 _WORST = 2.0  # An error of more standard deviations is no worse: the forecast is lost anyway.
 
 
-@dataclasses.dataclass(frozen=True)
-class Proposal:
-    """A fitted rule on the host. It reads `memory` rows, and `noise` is as in `Dynamics`.
-
-    `weights[i]` was fitted without fold i, and the last on everything.
-    """
+class Proposal(NamedTuple):
+    """A fitted rule on the host."""
 
     embedding: Embedding
     basis: Basis
-    weights: Float[np.ndarray, "folds+1 m d"]
-    memory: int
-    noise: Float[np.ndarray, "2 d"] | None = None
+    weights: Float[np.ndarray, "folds+1 m d"]  # Fitted without each fold, then on everything.
+    memory: int  # The rows that it reads.
+    noise: Float[np.ndarray, "2 d"] | None = None  # As in `Dynamics`.
+    loss: float = np.inf
+    ridge: float = 0.0
 
 
 class Stretches:
-    """A record cut into `FOLDS` stretches. Forecasts start `reach` rows or more into a run."""
+    """A record cut into `FOLDS` stretches, for rules of this `form` with up to its lags."""
 
-    def __init__(self, record: Record, reach: int, levels: tuple[int, ...]) -> None:
-        self.record, self.filled, self.reach = record, record.filled(), reach
-        self.limits, self.unit = limits_of(record, levels), record.unit
+    def __init__(self, record: Record, form: Embedding) -> None:
+        self.record, self.filled, self.form, reach = record, record.filled(), form, form.lags
+        self.limits, self.unit = limits_of(record, form.levels), record.unit
         self._begun = record.begun()
         starts = np.flatnonzero(self._begun.reshape(-1, record.length).cumsum(axis=1) >= reach)
         starts = starts if len(starts) >= FOLDS else np.arange(len(record.rows))
-        parts = np.array_split(starts, FOLDS)
-        self._firsts = [part[0] for part in parts[1:]]
-        self.horizon = max(1, min(128, len(parts[-1]) // 2, (record.length - reach) // 2))
-        self._parts = parts
+        self._parts = np.array_split(starts, FOLDS)
+        self.horizon = max(1, min(128, len(self._parts[-1]) // 2, (record.length - reach) // 2))
 
     def origins(self, count: int, horizon: int = 1) -> Int[np.ndarray, "folds count"]:
         """Evenly spaced rows of each fold, whose next `horizon` rows lie in it."""
@@ -56,7 +51,7 @@ class Stretches:
 
     def outside(self, fold: int, rows: Int[np.ndarray, " n"]) -> Bool[np.ndarray, " n"]:
         """Which rows train the rule for `fold`. The one after the last fold has them all."""
-        kept = np.searchsorted(self._firsts, rows, side="right") != fold
+        kept = np.searchsorted([part[0] for part in self._parts[1:]], rows, side="right") != fold
         return kept | ~kept.any()
 
     def errors(
@@ -70,18 +65,15 @@ class Stretches:
         history = self.filled.around(origins.ravel(), rule.memory, 0)[0]
         change = partial(rule.basis.changes, weights)
         ahead = Dynamics(rule.embedding, change, self.limits, rule.noise).ahead(history, known)[0]
-        ahead = ahead[:, 1:]
         with np.errstate(over="ignore"):
-            errors = (np.nan_to_num(ahead, nan=np.inf) - rows[:, rule.memory :]) / self.unit
+            errors = (np.nan_to_num(ahead[:, 1:], nan=np.inf) - rows[:, rule.memory :]) / self.unit
         errors[~self._begun[origins.ravel()]] = np.nan
         return errors.clip(-1e100, 1e100).reshape(*origins.shape, steps, -1)
 
-    def losses(
-        self, rule: Proposal, weights: Float[np.ndarray, "folds c m d"], folds: Sequence[int]
-    ) -> Float[np.ndarray, " c"]:
-        """The `loss` of each of c rules, whose weights were fitted without each of `folds`."""
-        origins = self.origins(_ORIGINS // 2, self.horizon)[list(folds)]
-        origins = origins.repeat(weights.shape[1], axis=0)
+    def losses(self, rule: Proposal, weights: Any, folds: Sequence[int] = range(FOLDS)) -> Any:
+        """The `loss` of c rules, whose weights (folds, c, m, d) were fitted without each fold."""
+        origins, weights = self.origins(_ORIGINS // 2, self.horizon), weights[: len(folds)]
+        origins = origins[list(folds)].repeat(weights.shape[1], axis=0)
         errors = self.errors(rule, np.concatenate(weights), origins, self.horizon)
         return loss(errors).reshape(*weights.shape[:2], -1).mean(axis=(0, 2))
 
@@ -92,13 +84,11 @@ class Stretches:
         that rate until it is no better than a random level, and any other as that power.
         """
         steps = int(np.clip(self.record.length // 3, 1, _FARTHEST))
-        errors = np.abs(
-            np.concatenate(self.errors(rule, rule.weights[:FOLDS], self.origins(_ORIGINS), steps))
-        )
+        errors = self.errors(rule, rule.weights[:FOLDS], self.origins(_ORIGINS), steps)
         knots = np.rint(2 * np.log2(np.arange(1, steps + 1)))
         level = rule.embedding.is_level(len(self.unit))
         spread = np.empty((len(_KNOTS), len(level)))
-        for i, column in enumerate(errors.T):
+        for i, column in enumerate(np.abs(np.concatenate(errors)).T):
             pools = {k / 2: column[knots == k] for k in np.unique(knots)}
             pools = {k: pool[~np.isnan(pool)] for k, pool in pools.items()}
             pools = {k: pool for k, pool in pools.items() if len(pool) >= _ORIGINS} or {0: [Z90]}
