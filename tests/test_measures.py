@@ -260,12 +260,15 @@ def test_refusals(call, message):
         call()
 
 
-@pytest.mark.parametrize("name", ["cka", "procrustes"])
-def test_huge_rows_leave_the_textbook_value_and_draw_a_warning(name):
-    huge, measure = np.arange(60) % 20 == 0, getattr(measures, name)
+@pytest.mark.parametrize("count", [3, 20])
+@pytest.mark.parametrize("name", ["cka", "procrustes", "rsa"])
+def test_huge_rows_leave_the_textbook_value_and_draw_a_warning(name, count):
+    huge, measure = np.arange(60) % (60 // count) == 0, getattr(measures, name)
+    if name == "rsa":
+        measure = partial(measure, metric="euclidean", method="pearson")
     a, b = (x + 1000 * huge[:, None] for x in (B, C[::-1]))
-    with pytest.warns(ukpjax.ResolutionWarning, match="`a` has .* in 3 of 60 rows.*`mask`"):
-        assert measure(a, b) == pytest.approx(float(name == "cka"), abs=0.05)
+    with pytest.warns(ukpjax.ResolutionWarning, match=f"`a` has .* in {count} of 60 rows.*`mask`"):
+        assert measure(a, b) == pytest.approx(float(name != "procrustes"), abs=0.05)
     assert measure(a, b, mask=~huge) == pytest.approx(float(measure(a[~huge], b[~huge])), 1e-4)
 
 

@@ -210,10 +210,11 @@ def test_the_loss_leaves_other_devices_and_their_memory_alone(pytestconfig):
         assert torch.Tag.cudagraph_unsafe in operator.default.tags
 
 
-def test_a_new_number_of_rows_compiles_nothing(compilations):
+@pytest.mark.parametrize("given", [torch.as_tensor, np.asarray])
+def test_a_new_number_of_rows_compiles_nothing(compilations, given):
     for n in range(20, 26):
         a, b = random(n, 3).requires_grad_(), random(n, 5, seed=1)
-        found, expected = squared_distance(a, b), oracle(a, b)
+        found, expected = squared_distance(a, given(b)), oracle(a, b)
         torch.testing.assert_close(*((x, *torch.autograd.grad(x, a)) for x in (found, expected)))
         if n == 20:
             compilations.clear()

@@ -90,7 +90,7 @@ def padded(rows):
     return x, (torch.arange(x.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]).long()
 
 
-@pytest.mark.parametrize("lengths", [(2, 6, 3), (3, 1, 4), None], ids=str)
+@pytest.mark.parametrize("lengths", [(2, 6, 3), (3, 1, 4), (1, 3, 2), None], ids=str)
 def test_a_decoder_is_pooled_over_its_own_tokens(lengths):
     config = transformers.T5Config(vocab_size=50, d_model=8, d_kv=4, d_ff=8, num_layers=1)
     model, layers = transformers.T5Model(config), ["encoder.block.0", "decoder.block.0"]
@@ -132,6 +132,20 @@ def test_padded_audio_is_pooled_over_its_real_frames():
     found = activations(model, [batch], layers=["feature_extractor", ""])
     alone = torch.cat([model(clip[None]).last_hidden_state.mean(1) for clip in clips])
     np.testing.assert_allclose(found[""], alone.detach(), atol=1e-5)
+
+
+def test_a_speech_encoder_of_one_length_and_its_decoder_each_get_their_mask():
+    sizes = {"layers": 1, "attention_heads": 2, "ffn_dim": 8}
+    sizes = {f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sizes.items()}
+    config = transformers.WhisperConfig(d_model=8, num_mel_bins=4, max_source_positions=6, **sizes)
+    model, sound = transformers.WhisperModel(config).eval(), torch.randn(2, 4, 12)
+    ids = torch.tensor([[1, 2, 3], [1, 2, config.pad_token_id]])
+    batch = {"input_features": sound, "decoder_input_ids": ids}
+    batch["attention_mask"] = torch.arange(12) < torch.tensor([[12], [4]])
+    found, whole = activations(model, [batch], layers="*.layer_norm", pool="tokens"), model(**batch)
+    frames, words = whole.encoder_last_hidden_state.detach(), whole.last_hidden_state.detach()
+    np.testing.assert_allclose(found["encoder.layer_norm"], frames.flatten(0, 1)[:8], atol=1e-5)
+    np.testing.assert_allclose(found["decoder.layer_norm"], words.flatten(0, 1)[:5], atol=1e-5)
 
 
 def test_a_masked_autoencoder_gives_the_same_rows_on_every_run():

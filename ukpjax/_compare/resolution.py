@@ -13,7 +13,7 @@ from ukpjax.solvers.smoothers import Moments
 _SATURATED = 0.8  # Effective dimension over n.
 _ISOLATED = 0.01  # Squared similarity of a row to all others, over that to itself.
 _FLAT = 1e-5  # How far the mean of K falls below its diagonal.
-_HUGE = 3  # A row's squared norm, over the mean. Fewer than a third of the rows can reach it.
+_HUGE = 1.8  # A row's squared norm, over the mean. A third of the rows, all alike, reach 2.
 # The share of the variance below which the other rows are flattened. Under a median, that takes
 # the loss of their digits.
 _FLATTENED = {True: 0.1, "median": 1e-4}

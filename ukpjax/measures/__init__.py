@@ -234,7 +234,9 @@ def _table(
     whole = whole if running.get("memory_limit") else whole.padded(thin)
     measure = _measure(name, whole, n, options)
     scale = options.get("normalize") or True
-    if name not in ("cca", "mutual_knn", "rsa") and scale != "robust" and is_concrete(whole):
+    lengths = (options.get("metric"), options.get("method")) == ("euclidean", "pearson")
+    swayed = lengths or name not in ("cca", "mutual_knn", "rsa")
+    if swayed and scale != "robust" and is_concrete(whole):
         scale = scale if options.get("kernel") else True  # No scale helps the linear kernel.
         huge = jax.device_get([_huge(x, whole.mask, scale) for x in whole.rows])
         for problem in resolution.flattened(resolution.Huge(*np.transpose(huge)), list(named), n):

@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     batch: tuple[int, ...] | None = None  # Those with an entry per input, if other sizes told.
     features: int | None = None
     free: tuple[str, ...] = ()  # The sequences whose length it does not follow.
-    rigid: bool = False  # Whether the model takes one length only.
+    rigid: bool = False  # Whether the model takes a sequence at one length only.
 
     def batch_axis(self, shape: tuple[int, ...], count: int | None) -> int:
         """The axis with one entry for each of `count` inputs."""
@@ -83,10 +83,12 @@ def find_layouts(
         small = batch.mapped(torch.clone)  # The model may overwrite its input.
         two = _trial(model, layers, small, trace)
     again = _trial(model, layers, small).outputs
-    fewer = {key: small.tokens(key, _fewer(int(span.max()))) for key, span in small.spans().items()}
-    shorter = {prefix: _trial(model, layers, cut) for prefix, cut in fewer.items()}
+    fewer = {
+        key: _fewer(int(s.max()), small.real[key].shape[1]) for key, s in small.spans().items()
+    }
+    shorter = {key: _trial(model, layers, small.tokens(key, order)) for key, order in fewer.items()}
     axes = {} if trace is None else trace.axes()
-    layouts, rigid = {}, bool(shorter) and not any(cut.finished for cut in shorter.values())
+    layouts, rigid = {}, not all(cut.finished for cut in shorter.values())
     for name, output in two.outputs.items():
         if not _alike(output, again.get(name, output)):
             raise ValueError(f"Layer {name!r} is random in eval mode. Turn its randomness off.")
@@ -96,7 +98,10 @@ def find_layouts(
         found = tuple(i for i in grew if i == 0 or _alike(*output.unbind(i)))
         inputs = found if found or shape == other else None
         axis = None if (axis := axes.get(two.nodes[name])) in (inputs or ()) else axis
-        free = tuple(prefix for prefix, cut in shorter.items() if cut.shape(name) == shape)
+        # A sequence that cannot be cut is not the layer's own if another is.
+        after = {prefix: cut.shape(name) for prefix, cut in shorter.items()}
+        unmoved = [shape, ()] if set(after.values()) - {shape, ()} else [shape]
+        free = tuple(prefix for prefix in after if after[prefix] in unmoved)
         layouts[name] = Layout(len(shape), inputs, axis, free, rigid)
     open_ = {name: it for name, it in layouts.items() if it.ndim > 2 and it.features is None}
     if trace is None or not open_ or not small.resizable:
@@ -116,9 +121,9 @@ def find_layouts(
     return layouts
 
 
-def _fewer(length: int) -> Tensor:
+def _fewer(length: int, padded: int = 1) -> Tensor:
     """Half the positions, since a longer input may run out of them; or many of the only one."""
-    return torch.arange(length // 2) if length > 1 else torch.zeros(3, dtype=torch.long)
+    return torch.arange(length // 2) if length > 1 else torch.zeros(3 - (padded == 3)).long()
 
 
 def _cut(batch: Batch, axis: int) -> Batch:

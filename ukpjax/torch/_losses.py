@@ -27,10 +27,12 @@ def squared_distance(a: Any, b: Any, **options: Any) -> Tensor:
         options: `kernel`, `lam`, `normalize`, `mask` and the rest, as in `ukpjax.squared_distance`.
     """
     tensors = _tensors([a, b], "Neither `a` nor `b` is a tensor", "squared_distance")
+    a, b = [
+        x if isinstance(x, (Reference, jax.Array)) else _as_tensor(x, name)
+        for name, x in [("a", a), ("b", b)]
+    ]
     data, mask = {"a": a, "b": b}, options.get("mask")
-    for name, x in data.items():
-        data[name] = x if isinstance(x, (Reference, jax.Array)) else _as_tensor(x, name)
-    if len(tensors) == 2 and a.ndim and b.ndim:  # Masked rows fill one of a few sizes.
+    if all([isinstance(x, Tensor) and x.ndim for x in (a, b)]):  # Masked rows fill a few sizes.
         keep = a.new_ones(a.shape[0]) if mask is None else _as_tensor(mask, "mask")
         rows = [token_rows(x, keep.shape, k) for k, x in data.items()] + [keep.reshape(-1) != 0]
         if (n := keep.numel()) == rows[0].shape[0] == rows[1].shape[0] and 1 < n < padded_size(n):
