@@ -205,14 +205,14 @@ def _leave_one_out_error(gram: Gram, y: Targets) -> Scalar:
     return jnp.sum(residuals**2) / _nonzero(jnp.sum(y**2))
 
 
-def gaussian_code(energies: Float[Array, " k"], logdet: Any, n: Any, scale: Any) -> Scalar:
+def gaussian_code(energies: Float[Array, "... k"], logdet: Any, n: Any, scale: Any) -> Array:
     """−log N(y; 0, s·K) per value of y, from each output's yᵀK⁻¹y.
 
     s is `scale` if that is positive, and otherwise each output's best: yᵀK⁻¹y/n.
     """
     s = jnp.where(scale > 0, scale, _nonzero(energies) / n)
     nats = 0.5 * (energies / (s * n) + jnp.log(2 * jnp.pi * s) + logdet / n)
-    return jnp.mean(jnp.where(energies == 0, 0, nats))
+    return jnp.mean(jnp.where(energies == 0, 0, nats), axis=-1)
 
 
 def parameter_count(kernel: Kernel, n: Any) -> Scalar:
@@ -282,9 +282,10 @@ def flow_loss(gram: Gram, y: Targets, real: Array, scale: Any, share: Any) -> Sc
     on_h = _late(real[:, None], len(y))[:, 0]
     n, m = jnp.maximum(real.sum(), 1), jnp.maximum(on_h.sum(), 1)
     energy, late, error, logdet = _parts(gram, y, share * on_h / m + (1 - share) * real / n)
-    logs = RHO * jnp.log(_nonzero(late) / _nonzero(energy)) + ERROR * jnp.log(_nonzero(error))
-    half = logs.mean() + gaussian_code(late, 0, m, scale)
-    return share * half + (1 - share) * gaussian_code(energy, 0, n, scale) + logdet / 2
+    codes = gaussian_code(jnp.stack([late, energy]), 0, jnp.stack([m, n])[:, None], scale)
+    logs = jnp.log(_nonzero(jnp.stack([late, energy, error]))).mean(axis=1)
+    half = (logs * np.array([RHO, -RHO, ERROR], logs.dtype)).sum() + codes[0]
+    return share * half + (1 - share) * codes[1] + logdet / 2
 
 
 # Each of our losses as a function of the Gram matrix, with its nugget, and the targets.

@@ -4,16 +4,18 @@ import dataclasses
 from functools import partial
 from typing import Any, NamedTuple
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from ukpjax._flows.losses import parameter_count
+from ukpjax._flows.proximal import leaf_name
 from ukpjax._flows.sample import Sample, measured, ungrouped
 from ukpjax._flows.spread import LEVEL_QUANTILES, Spread, fitted_steps, step_count
 from ukpjax._linalg.programs import compiled
 from ukpjax._regression.solution import LeftOut
-from ukpjax.kernels import Dictionary
+from ukpjax.kernels import Dictionary, Kernel, trainable
 from ukpjax.kernels._levels import Levels
 
 _FEWEST_ROWS = 50  # From which to learn how the noise varies.
@@ -58,7 +60,7 @@ def calibrated(
     # Declared noise is that of a row of weight 1, and learned noise that of the mean row.
     nugget = jnp.where(declared, nugget * noise[2], nugget)
     variance = latent + nugget[None]
-    doubt = _doubt(n, jnp.where(held == 0, parameter_count(kernel, n.max()), 0)).astype(y.dtype)
+    doubt = _doubt(n, jnp.where(held == 0, _tuned(kernel, n.max()), 0)).astype(y.dtype)
     knots, bounds = (
         _quantiles(mean, used, LEVEL_QUANTILES),
         _quantiles(variance, used, [0.01, 0.99]),
@@ -80,6 +82,17 @@ def calibrated(
         jnp.sqrt(average(residuals**2)),
         average(nugget[None] / variance),
     )
+
+
+def _tuned(kernel: Dictionary, n: Array) -> Array:
+    """How many numbers the rows decided. A lengthscale that is cheap to describe counts in full."""
+
+    def of_term(term: Kernel) -> Array:
+        leaves = jax.tree.leaves_with_path(eqx.filter(term, trainable(term)))
+        lengths = sum(leaf.size for path, leaf in leaves if leaf_name(path) == "log_lengthscale")
+        return 1.0 + jnp.maximum(term._free_numbers(n), lengths)
+
+    return jnp.where(kernel.theta != 0, jnp.stack(list(map(of_term, kernel.terms))), 0).sum()
 
 
 def _doubt(n: Array, parameters: Array) -> Array:

@@ -126,6 +126,10 @@ class Flow:
     optimizer: Optimizer
     rate: float | None
 
+    @property
+    def is_one_batch(self) -> bool:
+        return self.count <= self.batch_size
+
     def __call__(
         self,
         state: FlowState,

@@ -118,12 +118,18 @@ class Path:
         flow, steps = self.flow, self.settings.steps
         if larger:
             flow = dataclasses.replace(flow, batch_size=POOL * flow.batch_size, close=False)
-        stretch = Stretch(-(-steps // 2) if larger else steps)
+        # On a table that is one batch, ρ can be lowered by a prior that only the first half pays.
+        one = self.flow.is_one_batch
+        stretch = Stretch(-(-steps // 2) if larger or one else steps, share=_SHARE if one else 1)
         state = flow(winner.state, stretch, self.settings.losses[1], winner.seed)
         return self.judged(winner, state, _TAKE)[0]
 
-    def no_worse_than(self, given: FlowState, best: Position) -> Position:
-        return self.judged(best, given, _COMPARE)[0]
+    def no_worse_than(self, given: FlowState, refitted: Position, winner: Position) -> Position:
+        """`refitted`; or if `given` has a shorter code, the better of that and `winner`."""
+        best = self.judged(refitted, given, _COMPARE)[0]
+        now, before = fetched((best.length, refitted.length))
+        bar = namespace(now).where(now < before, now, -np.inf).astype(now.dtype)
+        return self.judged(best._replace(length=bar), winner.state, _COMPARE)[0]
 
 
 def _joined(single: list[Candidate], penalties: list[float], stack: Any = None) -> Candidate:

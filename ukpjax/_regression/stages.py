@@ -1,6 +1,7 @@
 """The stages of `fit` after its door, as functions of arrays that can all be traced."""
 
 import dataclasses
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -10,7 +11,7 @@ import numpy as np
 from ukpjax._door import fetched, is_concrete
 from ukpjax._flows.precision import smallest_nugget, working_dtype
 from ukpjax._flows.sample import Sample
-from ukpjax._linalg.programs import ahead, is_traced
+from ukpjax._linalg.programs import Effort, ahead, compiling, is_traced
 from ukpjax._regression.calibration import Calibration, calibrated
 from ukpjax._regression.flow import ADAM, POOL, RATE, Flow
 from ukpjax._regression.held_out import solved_iteratively
@@ -27,6 +28,7 @@ _SCORED_ROWS = 2048  # The most on which subsets are scored.
 _TRIED_ROWS = 512  # The same for starts.
 _PADDED_ROWS = 1024  # Tables of up to this many share their training program.
 _MOST_HELD = 2000
+_FEW_ENTRIES = 2**17
 _NOISE_FREE = 1e-5  # A nugget below which batches of neighbours fall short.
 
 
@@ -61,17 +63,19 @@ def learned(problem: Problem, whole: Sample, key: Any, bar: Any) -> tuple[Positi
     frame, start, untrained = origin(dictionary, tried, floor, key, *training, given)
     sample = rows.sample(max(_PADDED_ROWS, 2 ** (n - 1).bit_length()), held)
     flow = Flow(frame, sample, n, int(settings.batch_size), not states_units(dictionary), *training)
+    if flow.is_one_batch and not given and working_dtype() == np.float32:
+        settings = settings._replace(steps=-(-settings.steps // 2))  # Its gradients are steady.
     path = Path(flow, scored, settings, bar)
     if not is_traced(start):
         with ahead():
-            flow.rehearse(start.state, settings.loss, start.seed)
             path.judged(start, start.state, 0)
-            solved(layout.solver, start.kernel, whole, start.nuggets, _judged(problem))
+            flow.rehearse(start.state, settings.loss, start.seed)
+            _solved(problem, whole, start.kernel, start.nuggets)
     winner, candidates = path.followed(start)
-    winner = path.refitted(winner, _needs_larger_batches(n, winner, settings))
+    refitted = path.refitted(winner, _needs_larger_batches(n, winner, settings))
     if given and settings.l1 is None:
-        winner = path.no_worse_than(untrained, winner)
-    return winner, candidates
+        refitted = path.no_worse_than(untrained, refitted, winner)
+    return refitted, candidates
 
 
 def _needs_larger_batches(n: int, winner: Position, settings: Settings) -> bool:
@@ -83,14 +87,21 @@ def _needs_larger_batches(n: int, winner: Position, settings: Settings) -> bool:
     return n > POOL * settings.batch_size
 
 
-def _judged(problem: Problem) -> np.ndarray:
-    return np.array(problem.held or len(problem.rows.y), np.int32)
+def _solved(problem: Problem, whole: Sample, kernel: Dictionary, nuggets: Any) -> Solution:
+    judged = np.array(problem.held or len(problem.rows.y), np.int32)
+    with _run_once(len(whole.x) ** 2):
+        return solved(problem.layout.solver, kernel, whole, nuggets, judged)
+
+
+def _run_once(entries: int) -> AbstractContextManager[Any]:
+    """A program that runs once on few numbers does not repay being optimised."""
+    return compiling(Effort.PLAIN if entries <= _FEW_ENTRIES else Effort.HURRIED)
 
 
 def solution(problem: Problem, whole: Sample, kernel: Dictionary, nuggets: Any) -> Solution:
     """The last solve, at the ridge that predicts left-out rows best."""
     layout, rows = problem.layout, problem.rows
-    found = solved(layout.solver, kernel, whole, nuggets, _judged(problem))
+    found = _solved(problem, whole, kernel, nuggets)
     if layout.iterative is not None:
         nugget, sample = jax.device_get(nuggets)[0], rows.sample(len(rows.y))
         found = solved_iteratively(layout.iterative, kernel, sample, nugget, found.left_out)
@@ -109,7 +120,9 @@ def error_bars(
     sample = whole if size <= len(whole.x) else problem.rows.sample(size)
     noise = found.ridge.nugget, scales, problem.rows.unit.astype(working_dtype())
     rest = np.array(problem.held, np.int32), np.array(problem.settings.robust, bool)
-    return fetched(calibrated(kernel, sample, found.left_out, problem.table.levels, noise, *rest))
+    with _run_once(sample.x.size * sample.y[:, 0].size):
+        bars = calibrated(kernel, sample, found.left_out, problem.table.levels, noise, *rest)
+    return fetched(bars)
 
 
 def assembled(
