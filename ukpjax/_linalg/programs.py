@@ -104,8 +104,8 @@ def compiled(
         if concrete:
             _mark_used(jitted)
             if _ahead.get():
-                return _begin(jitted, arrays[:first], arrays[first:])
-            if (begun := _begun.pop(jitted, None)) is not None:
+                jitted = functools.partial(_begin, jitted)
+            elif (begun := _begun.pop(jitted, None)) is not None:
                 wait([begun])  # If it failed, the call fails in the same way.
         out, rest = jitted(arrays[:first], arrays[first:])
         return eqx.combine(out, rest.structure.unflatten(rest.leaves)) if rest.leaves else out
@@ -114,7 +114,7 @@ def compiled(
 
 
 def ahead() -> AbstractContextManager[Any]:
-    """In here a compiled call returns None, having begun to compile for the same call made later.
+    """In here a compiled call returns zeros, having begun to compile for the same call made later.
 
     XLA then compiles side by side, while this thread traces the next program or runs the first.
     """
@@ -126,6 +126,11 @@ def compiling(effort: Effort) -> AbstractContextManager[Any]:
     return holding(_effort, effort)
 
 
+def effort_for(entries: int) -> AbstractContextManager[Any]:
+    """`compiling`, for a program that runs a few times on arrays of this size."""
+    return compiling(Effort.PLAIN if entries <= 2**17 else Effort.HURRIED)
+
+
 def recording() -> AbstractContextManager[list[tuple[Any, ...]]]:
     """Collect `(function, args, kwargs, x64, device)` for each compiled call on concrete arrays."""
     return holding(_calls, [])
@@ -135,7 +140,7 @@ def is_plain() -> bool:
     return _effort.get() is Effort.PLAIN
 
 
-def _begin(jitted: Any, *arguments: Any) -> None:
+def _begin(jitted: Any, *arguments: Any) -> Any:
     lowered, x64 = jitted.lower(*arguments), jax.config.values["jax_enable_x64"]
 
     def compile_it() -> None:
@@ -145,6 +150,7 @@ def _begin(jitted: Any, *arguments: Any) -> None:
     pool = ThreadPoolExecutor(1)
     _begun[jitted] = pool.submit(compile_it)
     pool.shutdown(wait=False)
+    return jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), lowered.out_info)
 
 
 def _mark_used(jitted: Any) -> None:

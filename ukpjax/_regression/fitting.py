@@ -27,9 +27,7 @@ from ukpjax.kernels._levels import with_levels
 from ukpjax.kernels._units import states_units
 
 _SMALL = 2048  # Rows up to which the host's BLAS gains nothing from threads.
-_NOISE_SHARE = (
-    0.3  # Of the errors' variance. With less, it is the gaps between rows that limit a fit.
-)
+_NOISE_SHARE = 0.3  # Of the errors' variance. With less, the gaps between rows limit a fit.
 
 
 def fit(
@@ -90,7 +88,7 @@ def fit(
         refit: What it descends after that. The default is the same.
         optimizer: An optax optimiser in place of Adam. It sees the parameters as flat vectors, and
             its updates are scaled by a falling pace. Build it once: each new one is compiled anew.
-        steps: Steps before any term is dropped, and in the last refit.
+        steps: Steps before any term is dropped, and in the last refit; fewer on a single batch.
         batch_size: Rows in a batch. On many rows, the last refit takes four times as many.
         rank: Solve with this many Nyström landmarks, in time and memory linear in n.
         memory_limit: Bytes that an exact fit may need; by default, the device's memory. Past it,

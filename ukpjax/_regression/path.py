@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from ukpjax._door import fetched
-from ukpjax._flows.loop import mixed, scanned
+from ukpjax._flows.loop import CHUNK, mixed, scanned
 from ukpjax._flows.losses import late_share, parameter_count
 from ukpjax._flows.precision import smallest_nugget
 from ukpjax._flows.sample import Sample, count_of, measured
@@ -21,7 +21,7 @@ from ukpjax._flows.step import FlowState, chosen
 from ukpjax._flows.units import namespace
 from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.devices import by_platform
-from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.programs import compiled, effort_for
 from ukpjax._regression.flow import POOL, Flow, Stretch
 from ukpjax._regression.ladder import best_rung
 from ukpjax._regression.model import Candidate
@@ -33,7 +33,6 @@ from ukpjax.solvers import Cholesky
 # The half-batch loss predicts best, but keeps terms that the code would not pay for. So it has only
 # this share while terms are dropped.
 _SHARE = 0.1
-_PRUNING = Stretch(20, pace=0.7, noise_l1=0.3, share=_SHARE)
 _FOREVER = 2**30
 # How a state is judged: as the end of a stretch without a term, as any rival, or not at all.
 _TRY, _COMPARE, _TAKE = range(3)
@@ -63,9 +62,9 @@ class Path:
     bar: Any
 
     def judged(self, best: Position, state: FlowState, how: int) -> tuple[Position, Candidate]:
-        return _judged(
-            best, state, self.flow.frame, self.sample, np.array(how), self.settings.criterion
-        )
+        rest = self.flow.frame, self.sample, np.array(how), self.settings.criterion
+        with effort_for(len(self.sample.x) ** 2):
+            return _judged(best, state, *rest)
 
     def followed(self, start: Position) -> tuple[Position, Candidate]:
         """The shortest description along the path, and a stack of all its candidates."""
@@ -93,10 +92,11 @@ class Path:
 
         If the code is then no shorter, the next goes on from where that one began.
         """
+        steps, refit = max(self.settings.steps // 6, CHUNK), self.settings.refit
+        stretch = Stretch(steps, pace=0.7, noise_l1=0.3, share=_SHARE)
 
         def without_one(best: Position, _: Any) -> tuple[Position, Candidate]:
-            refit = self.settings.losses[1]
-            state = self.flow(best.state, _PRUNING, refit, best.seed, best.dropped, best.stop)
+            state = self.flow(best.state, stretch, refit, best.seed, best.dropped, best.stop)
             self.bar.update()
             return self.judged(best, state, _TRY)
 
@@ -106,7 +106,7 @@ class Path:
         stretch = Stretch(self.settings.steps, share=_SHARE)
 
         def without(best: Position, dropped: Any) -> tuple[Position, Candidate]:
-            state = self.flow(whole.state, stretch, self.settings.losses[1], best.seed, dropped)
+            state = self.flow(whole.state, stretch, self.settings.refit, best.seed, dropped)
             self.bar.update()
             return self.judged(best, state, _COMPARE)
 
@@ -121,7 +121,7 @@ class Path:
         # On a table that is one batch, ρ can be lowered by a prior that only the first half pays.
         one = self.flow.is_one_batch
         stretch = Stretch(-(-steps // 2) if larger or one else steps, share=_SHARE if one else 1)
-        state = flow(winner.state, stretch, self.settings.losses[1], winner.seed)
+        state = flow(winner.state, stretch, self.settings.refit, winner.seed)
         return self.judged(winner, state, _TAKE)[0]
 
     def no_worse_than(self, given: FlowState, refitted: Position, winner: Position) -> Position:

@@ -1,7 +1,6 @@
 """The stages of `fit` after its door, as functions of arrays that can all be traced."""
 
 import dataclasses
-from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -11,7 +10,7 @@ import numpy as np
 from ukpjax._door import fetched, is_concrete
 from ukpjax._flows.precision import smallest_nugget, working_dtype
 from ukpjax._flows.sample import Sample
-from ukpjax._linalg.programs import Effort, ahead, compiling, is_traced
+from ukpjax._linalg.programs import ahead, effort_for, is_traced
 from ukpjax._regression.calibration import Calibration, calibrated
 from ukpjax._regression.flow import ADAM, POOL, RATE, Flow
 from ukpjax._regression.held_out import solved_iteratively
@@ -28,7 +27,6 @@ _SCORED_ROWS = 2048  # The most on which subsets are scored.
 _TRIED_ROWS = 512  # The same for starts.
 _PADDED_ROWS = 1024  # Tables of up to this many share their training program.
 _MOST_HELD = 2000
-_FEW_ENTRIES = 2**17
 _NOISE_FREE = 1e-5  # A nugget below which batches of neighbours fall short.
 
 
@@ -68,9 +66,10 @@ def learned(problem: Problem, whole: Sample, key: Any, bar: Any) -> tuple[Positi
     path = Path(flow, scored, settings, bar)
     if not is_traced(start):
         with ahead():
-            path.judged(start, start.state, 0)
             flow.rehearse(start.state, settings.loss, start.seed)
-            _solved(problem, whole, start.kernel, start.nuggets)
+            path.judged(start, start.state, 0)
+            found = _solved(problem, whole, start.kernel, start.nuggets)
+            error_bars(problem, whole, start.kernel, found, start.scales)
     winner, candidates = path.followed(start)
     refitted = path.refitted(winner, _needs_larger_batches(n, winner, settings))
     if given and settings.l1 is None:
@@ -89,13 +88,8 @@ def _needs_larger_batches(n: int, winner: Position, settings: Settings) -> bool:
 
 def _solved(problem: Problem, whole: Sample, kernel: Dictionary, nuggets: Any) -> Solution:
     judged = np.array(problem.held or len(problem.rows.y), np.int32)
-    with _run_once(len(whole.x) ** 2):
+    with effort_for(len(whole.x) ** 2):
         return solved(problem.layout.solver, kernel, whole, nuggets, judged)
-
-
-def _run_once(entries: int) -> AbstractContextManager[Any]:
-    """A program that runs once on few numbers does not repay being optimised."""
-    return compiling(Effort.PLAIN if entries <= _FEW_ENTRIES else Effort.HURRIED)
 
 
 def solution(problem: Problem, whole: Sample, kernel: Dictionary, nuggets: Any) -> Solution:
@@ -120,7 +114,7 @@ def error_bars(
     sample = whole if size <= len(whole.x) else problem.rows.sample(size)
     noise = found.ridge.nugget, scales, problem.rows.unit.astype(working_dtype())
     rest = np.array(problem.held, np.int32), np.array(problem.settings.robust, bool)
-    with _run_once(sample.x.size * sample.y[:, 0].size):
+    with effort_for(sample.x.shape[1] * sample.y.size):
         bars = calibrated(kernel, sample, found.left_out, problem.table.levels, noise, *rest)
     return fetched(bars)
 
