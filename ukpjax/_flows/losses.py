@@ -168,37 +168,6 @@ def late_share(whitened: Targets, n: Any) -> Scalar:
     return jnp.sum(_late(whitened, n) ** 2) / _nonzero(jnp.sum(whitened**2))
 
 
-def _rho(gram: Gram, y: Targets) -> Scalar:
-    return _rho_in_range(gram, _unit(y))
-
-
-@jax.custom_jvp
-def _rho_in_range(gram: Gram, y: Targets) -> Scalar:
-    return late_share(_factored(gram).whiten(y), len(y))
-
-
-@_rho_in_range.defjvp
-def _rho_jvp(primals: tuple[Gram, Targets], tangents: tuple[Gram, Targets]) -> tuple[Array, Array]:
-    factor = _factored(primals[0])
-    z = factor.whiten(primals[1])
-    late, energy, value = _late(z, len(z)), _nonzero(jnp.sum(z**2)), late_share(z, len(z))
-    # v = K_c⁻¹y_c padded with zeros, and u = v + w = K_b⁻¹y_b. In terms of w, the derivative
-    # (vvᵀ − (1 − ρ)uuᵀ)/‖z‖² does not cancel when ρ is small.
-    both = factor.unwhiten(jnp.hstack([z - late, late]))
-    v, w = jnp.split(both, 2, axis=1)
-    u = v + w
-    by_gram = matmul(jnp.hstack([value * u - w, -v]) / energy, jnp.hstack([u, w]).T)
-    by_y = 2 * (w - value * u) / energy
-    return value, jnp.sum(by_gram * tangents[0]) + jnp.sum(by_y * tangents[1])
-
-
-def _half_batch_error(gram: Gram, y: Targets) -> Scalar:
-    y, half = _unit(y), len(y) // 2
-    weights = _factored(gram[:half, :half]).solve(y[:half])
-    residuals = y[half:] - matmul(gram[half:, :half], weights)
-    return jnp.sum(residuals**2) / _nonzero(jnp.sum(y[half:] ** 2))
-
-
 def _leave_one_out_error(gram: Gram, y: Targets) -> Scalar:
     y, precision = _unit(y), _factored(gram).inverse()
     residuals = matmul(precision, y) / jnp.diagonal(precision)[:, None]
@@ -250,7 +219,8 @@ def _parts(gram: Gram, y: Targets, weights: Array) -> _Parts:
 def _parts_jvp(primals: tuple, tangents: tuple) -> tuple[_Parts, _Parts]:
     parts, factor, z, residuals = _whitened(*primals)
     (by_gram, by_y, _), n, whitener = tangents, len(z), factor.whitener()
-    # u = K⁻¹y is v + w, as for ρ; and the residuals move by aᵀ(dy − dK v).
+    # u = K⁻¹y is v + w, with v = K_c⁻¹y_c padded with zeros. In terms of w, the slope of ρ does
+    # not cancel when ρ is small. The residuals move by aᵀ(dy − dK v).
     pulled = _late(matmul(factor.lower.T, residuals), n)
     u, w, a = jnp.split(factor.unwhiten(jnp.hstack([z, _late(z, n), pulled])), 3, axis=1)
     by_u, by_w, by_v = jnp.split(matmul(by_gram, jnp.hstack([u, w, u - w])), 3, axis=1)
@@ -260,6 +230,18 @@ def _parts_jvp(primals: tuple, tangents: tuple) -> tuple[_Parts, _Parts]:
         2 * (a * (by_y - by_v)).sum(axis=0),
         jnp.sum(matmul(whitener.T * primals[2][None], whitener) * by_gram),
     )
+
+
+def _rho(gram: Gram, y: Targets) -> Scalar:
+    parts = _parts(gram, _unit(y), jnp.ones(len(y), y.dtype))
+    return parts.late.sum() / _nonzero(parts.energy.sum())
+
+
+def _half_batch_error(gram: Gram, y: Targets) -> Scalar:
+    y, half = _unit(y), len(y) // 2
+    weights = _factored(gram[:half, :half]).solve(y[:half])
+    residuals = y[half:] - matmul(gram[half:, :half], weights)
+    return jnp.sum(residuals**2) / _nonzero(jnp.sum(y[half:] ** 2))
 
 
 def _marginal_likelihood(gram: Gram, y: Targets) -> Scalar:
