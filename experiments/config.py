@@ -99,7 +99,9 @@ def _build(cls: Any, table: dict[str, Any], prefix: str) -> Any:
         if key not in table and field.default is field.default_factory is dataclasses.MISSING:
             raise ConfigError(f"missing key {prefix}{key}")
     kinds = typing.get_type_hints(cls, include_extras=True) | {"seed": _Seed}
-    return cls(**{key: _convert(value, kinds[key], prefix + key) for key, value in table.items()})
+    # A list that is empty by default may be emptied again.
+    given = {k: v for k, v in table.items() if not (v == [] and fields[k].default == ())}
+    return cls(**{key: _convert(value, kinds[key], prefix + key) for key, value in given.items()})
 
 
 def _convert(value: Any, kind: Any, key: str) -> Any:

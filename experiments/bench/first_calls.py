@@ -21,7 +21,7 @@ class Config:
     width: Count
     columns: Count
     repeats: Count
-    commits: tuple[str, ...]
+    commits: tuple[str, ...] = ()
 
 
 def command(*arguments: str) -> None:

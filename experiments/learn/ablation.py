@@ -35,11 +35,11 @@ class Config:
     seed: int
     folder: str
     sets: tuple[str, ...]
-    nearly_exact: tuple[str, ...]  # These are compared with `commit`, and not ablated.
     rows: Count
     folds: Count
     keys: Count
     commit: str
+    nearly_exact: tuple[str, ...] = ()  # These are compared with `commit`, and not ablated.
 
     def split(self, name: str, fold: int) -> datasets.Split:
         return datasets.regression(name, fold, self.folder).subsample(self.rows, self.seed + fold)
