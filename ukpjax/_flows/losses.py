@@ -50,9 +50,7 @@ def rho(
 
     Args:
         kernel: A kernel, or a function `(x, y) -> Gram matrix`.
-        x: Inputs, one row each.
         y: Targets, (n,) or (n, k). Centre them: an offset makes ρ small even on pure noise.
-        nugget: Added to the diagonal of the Gram matrix.
         key: Draws the half c. Without one, c is the first ⌊n/2⌋ rows.
 
     Raises:

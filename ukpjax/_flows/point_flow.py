@@ -41,12 +41,9 @@ class PointFlow(Stored):
     `kernels.Warped(flow.kernel, flow)` is the kernel that the flow has learned.
 
     Attributes:
-        kernel: the fixed kernel, which acts on the moved points.
         anchors: where each step's batch stood, (steps, batch, d).
-        weights: the coefficients of each step's displacement, (steps, batch, d).
-        shift: the mean of the training rows, (d,).
-        scale: their root mean square distance from it.
-        history: ρ on each step's batch, (steps,).
+        shift: the mean of the training rows; `scale` is their root mean square distance from it.
+        history: ρ on each step's batch.
     """
 
     kernel: Kernel
@@ -66,17 +63,13 @@ class PointFlow(Stored):
     ) -> Float[Array, "m d"]:
         """Carry rows along the flow, whether or not it was trained on them. Differentiable.
 
-        Args:
-            x: rows with the columns of the training rows. A data frame's are matched by name.
-            steps: how far to go; all the way by default. With 0, rows are only centred and scaled.
+        `steps` is how far to go; with 0, rows are only centred and scaled.
         """
         total = len(self.anchors)
         steps = total if steps is None else steps
         check_count(steps, "steps", minimum=0)
         if steps > total:
-            raise ValueError(
-                f"`steps` is {steps}, but the flow has only {total}. Pass at most that."
-            )
+            raise ValueError(f"`steps` is {steps}, but the flow has only {total}.")
         x = standardised(self.schema.rows(x), self.shift, self.scale.reshape(1))
         moved, finite = _carry(self.kernel, self.anchors, self.weights, np.arange(total) < steps, x)
         if is_concrete(finite) and not jax.device_get(finite):
@@ -115,19 +108,13 @@ def flow_points(
     squared norm 1. The result holds `2 · steps · batch_size · d` numbers.
 
     Args:
-        x: inputs, one row each.
         y: targets, (n,) or (n, k). Give more than two classes as one-hot rows.
-        key: draws the batches.
         kernel: the fixed kernel, on the scaled rows. The default is a Gaussian a little wider
             than the one with the lowest ρ at the start, plus a much wider one and an affine term,
             which draw distant clusters of a class together.
-        steps: number of moves.
         batch_size: rows in a batch. A batch must be large enough to show the pattern in `y`.
         step_size: the farthest that a point moves in the first step; later steps shrink to 0.
         nugget: added to the diagonal of each Gram matrix. A small one tears classes into stripes.
-
-    Returns:
-        A `PointFlow`, whose `transform` carries any rows along.
     """
     check_count(steps, "steps")
     check_count(batch_size, "batch_size", minimum=2)

@@ -75,9 +75,8 @@ class Predictor(eqx.Module):
         # Below the rounding of this difference, a variance of 0 would claim an error of 0.
         floor = jnp.finfo(prior.dtype).eps * prior
         variance = jnp.maximum(prior - jnp.sum(seen**2, axis=-2).reshape(-1, len(prior)).T, floor)
-        return jnp.broadcast_to(variance, (len(prior), math.prod(mean.shape[1:]))).reshape(
-            mean.shape
-        )
+        outputs = math.prod(mean.shape[1:])
+        return jnp.broadcast_to(variance, (len(prior), outputs)).reshape(mean.shape)
 
     def in_chunks(self, queries: Float[Array, "q d"]) -> tuple[Array, Any]:
         """`moments` at any number of rows."""

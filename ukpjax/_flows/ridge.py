@@ -39,12 +39,10 @@ class KernelRidge(Stored):
     """The predictor `kernel(· − shift, x) @ weights`. Build one with `kernel_ridge`.
 
     Attributes:
-        kernel: The kernel.
         x: The training rows, or the landmarks of a low-rank fit, less `shift`.
         weights: (K + nugget·I)⁻¹ y, (m,) or (m, k).
         whitener: A matrix A with σ²(q) = k(q, q) − ‖A k(x, q)‖²; for an exact fit by Cholesky's
             method, the inverse of the factor.
-        nugget: The ridge.
         norm: √(yᵀ (K + nugget·I)⁻¹ y) for each output, which estimates the target's RKHS norm.
         shift: An offset that the kernel ignores, and that float32 would lose digits to.
     """
@@ -72,9 +70,8 @@ class KernelRidge(Stored):
         frame's columns are matched by name.
         """
         rows = self.schema.rows(x)
-        predictor = Predictor(
-            self.kernel, self.x, self.weights, self.whitener if return_std else None
-        )
+        whitener = self.whitener if return_std else None
+        predictor = Predictor(self.kernel, self.x, self.weights, whitener)
 
         def at(rows: Any) -> Any:
             mean, variance = predictor.at(self._joining(rows), self.shift, np.ones(rows.shape[1]))
@@ -90,9 +87,8 @@ class KernelRidge(Stored):
         """
         if norm is not None:
             check_not_negative(norm, "norm")
-        return self.predict(x, return_std=True)[1] * jnp.asarray(
-            self.norm if norm is None else norm
-        )
+        norm = self.norm if norm is None else norm
+        return self.predict(x, return_std=True)[1] * jnp.asarray(norm)
 
     def __repr__(self) -> str:
         if not self._is_single(self.x, 2):
@@ -142,9 +138,6 @@ def kernel_ridge(
 
     Args:
         kernel: A kernel, or a function `(x, y) -> Gram matrix`.
-        x: Inputs, one row each.
-        y: Targets, (n,) or (n, k).
-        nugget: The ridge.
         method: `"cholesky"`, which `"auto"` takes, or `"eigh"`. For `kernels.Linear()`,
             `"covariance"` is linear in n; the result then has one row of `x` for each column.
         tol: Solve by conjugate gradients, with no n × n array, until the residual is at most this
@@ -174,14 +167,11 @@ def kernel_ridge(
     gram, shift = Gram(kernel, without_offset(x, kernel)), offset_of(x, kernel)
     ridge, finite = _solved(solver, gram, y, as_scalar(nugget), shift, schema, flat)
     if is_concrete(finite) and not jax.device_get(finite):
-        if tol is not None:
-            raise ValueError(
-                f"Conjugate gradients did not converge to tol={tol:g} in {dtype}. Raise `tol` or "
-                "`nugget`, compute in float64, or check that the kernel is positive definite."
-            )
+        failure = f"Conjugate gradients did not converge to tol={tol} in {dtype}. Raise `tol` or"
+        if tol is None:
+            failure = f"The Gram matrix plus {nugget=} is not positive definite in {dtype}. Raise"
         raise ValueError(
-            f"The Gram matrix plus nugget={nugget} is not positive definite in {dtype}. "
-            "Raise `nugget`, or compute in float64."
+            f"{failure} `nugget`, compute in float64, or check that `kernel` is valid."
         )
     return ridge
 
@@ -203,9 +193,8 @@ def _solved(
     weights, whitener, norm = posterior if gram.roots is None else unweighted(posterior, gram.roots)
     weights, norm = (weights[:, 0], norm[0]) if flat else (weights, norm)
     settings = shift, bool(y.dtype == np.float64), schema
-    ridge = KernelRidge(
-        gram.kernel, solver.support(gram), weights, whitener, factor.ridge, norm, *settings
-    )
+    x = solver.support(gram)
+    ridge = KernelRidge(gram.kernel, x, weights, whitener, factor.ridge, norm, *settings)
     return ridge, jnp.isfinite(weights).all() & jnp.isfinite(norm).all()
 
 

@@ -42,7 +42,6 @@ class Learned(Stored):
         kernel: The trained kernel. A dropped term keeps its place, with θ exactly 0.
         nugget: The nugget that training ended with.
         history: The loss before each step taken so far, without the penalty; infinite if it failed.
-        state: Where training stands.
     """
 
     kernel: Kernel
@@ -74,33 +73,21 @@ def learn_kernel(
 ) -> Learned:
     """Train a kernel by Sparse Kernel Flows: minimise ρ + l1·‖θ‖₁ on random batches.
 
-    This loops `flow_step` on the device. The first quarter of the steps has no penalty, because
-    a dropped term never returns. The data are used as they come: standardise them, or use `fit`.
-    It works under `jit`, `vmap` and `grad`.
+    This loops `flow_step` on the device, on the data as they come. The first quarter of the steps
+    has no penalty. It works under `jit`, `vmap` and `grad`. If steps diverge, it warns and gives
+    the last good kernel.
 
     Args:
         kernel: Where to start. Every parameter that is not frozen is trained.
-        x: Inputs, one row each.
-        y: Targets, (n,) or (n, k).
-        key: Decides the batches.
-        l1: Each step soft-thresholds θ by `l1` times the optimiser's learning rate. With Adam,
-            useful values run from about 0.03 to 0.3. It needs a `Dictionary` to act on.
-        optimizer: Any optax optimiser; Adam at a rate of 0.03 by default. Each new optimiser
-            object is compiled anew, so build it once outside a loop.
-        steps: The length of the whole run.
-        batch_size: Rows in a batch, or all of them if there are fewer.
-        nugget: Added to the diagonal of each Gram matrix. With a dictionary it may rise, up to 1,
-            as θ is rescaled.
+        l1: Each step soft-thresholds a `Dictionary`'s θ by `l1` times the learning rate.
+        optimizer: Any optax optimiser; Adam at a rate of 0.03 by default.
+        nugget: Added to each Gram matrix's diagonal. It may rise, up to 1, as θ is rescaled.
         loss: A function `(kernel, x, y, *, nugget)`, such as those in `ukpjax.losses`.
         batches: How many batches, each with its own half, a step averages over.
         mesh: Devices to share each step's `batches` among. The result does not depend on it.
-        progress: Show a progress bar.
-        pause: Return after this many more steps, even if the run is unfinished.
+        pause: Return after this many more of the `steps`, even if the run is unfinished.
         resume: A paused result to go on from. With the same other arguments, the run ends
             as an unbroken one does: exactly on a CPU, and to within rounding on an accelerator.
-
-    Warns:
-        RuntimeWarning: If some steps diverged. The result then holds the last good kernel.
     """
     kernel = as_kernel(kernel)._for_rows(x)
     x, y = as_examples(x, y)

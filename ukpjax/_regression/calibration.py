@@ -61,10 +61,8 @@ def calibrated(
     nugget = jnp.where(declared, nugget * noise[2], nugget)
     variance = latent + nugget[None]
     doubt = _doubt(n, jnp.where(held == 0, _tuned(kernel, n.max()), 0)).astype(y.dtype)
-    knots, bounds = (
-        _quantiles(mean, used, LEVEL_QUANTILES),
-        _quantiles(variance, used, [0.01, 0.99]),
-    )
+    knots = _quantiles(mean, used, LEVEL_QUANTILES)
+    bounds = _quantiles(variance, used, [0.01, 0.99])
     spread = Spread(levels, knots, bounds, jnp.zeros((len(n), step_count(levels))), nugget, doubt)
     z = jnp.abs(residuals) / jnp.sqrt(variance)
     learning = used & (varying & ~declared & (n >= _FEWEST_ROWS))[None]

@@ -64,10 +64,8 @@ def effect_of(model: "Model", place: int) -> tuple[np.ndarray, np.ndarray, np.nd
         if kind != "number":
             shown = np.rint(grid * 86400).astype("m8[s]" if kind == "duration" else "M8[s]")
     table = np.where(np.arange(schema.width) == place, grid[:, None], encoding.fills)
-    values, rows = (
-        (encoding(table) - model.x_shift) / model.x_scale,
-        training_rows(model, _AVERAGED_ROWS),
-    )
+    values = (encoding(table) - model.x_shift) / model.x_scale
+    rows = training_rows(model, _AVERAGED_ROWS)
     moments = [model._joint(np.where(own, value, rows)) for value in values]
     mean = np.stack([mean.mean(axis=0) for mean, _ in moments])
     return shown, mean, np.sqrt(np.maximum([cov.mean(axis=(0, 1)) for _, cov in moments], 0))

@@ -54,47 +54,34 @@ def fit(
 ) -> Model:
     """Learn a sparse kernel for regression, and return it as a calibrated predictor.
 
-    One run of Sparse Kernel Flows trains θ, the terms' parameters and the noise. Its proximal step
-    drops terms, and the subset with the shortest code is kept and refitted. Leave-one-out residuals
-    then choose the ridge and scale the error bars. It computes in float32, and again in float64 if
-    rounding is all that limits the fit. Under `jit` or `vmap` it takes numeric arrays as they are,
-    in JAX's current precision.
+    One run of Sparse Kernel Flows trains θ, the terms' parameters and the noise. Of the subsets
+    that its proximal step leaves, the one with the shortest code is refitted. Leave-one-out then
+    chooses the ridge and scales the error bars. If rounding is all that limits the fit, it is
+    repeated in float64. Under `jit` or `vmap` it takes numeric arrays as they are.
 
     Args:
-        x: Inputs, one row each: an array, or a data frame that may hold categories, text and
-            dates. Either may have missing values.
-        y: Targets, (n,) or (n, k). The outputs share one kernel, and up to 8 get a noise level
-            each. A missing target is skipped, with a warning.
-        kernel: A `Dictionary` to choose from, or one kernel to tune; `kernels.default_dictionary`
-            by default. One that holds a period, a frozen length, a network, operators or code of
-            your own reads x in its own units, and any other reads standardised x.
-        key: Decides the batches.
-        sample_weight: How much each row counts: its noise variance is divided by this, and 0 drops
-            it. Error bars are those of a row of mean weight, or of weight 1 if `noise` is given.
-            A `loss` or `refit` of your own is not told the weights, but the last solve uses them.
-        noise: The noise's standard deviation in y's units, or one for each output, if you know it.
-            0 interpolates. By default it is learned.
-        robust: Merge repeated rows, set a lone slip in y aside with a warning, and learn how the
-            noise differs between outputs and varies with the input. False takes the rows as they
-            are, with one noise level.
+        x: Inputs, one row each: an array, or a data frame with categories, dates and gaps.
+        y: Targets, (n,) or (n, k), with one kernel for all. A missing one is skipped.
+        kernel: A `Dictionary` to choose from, or one kernel to tune. It reads standardised x,
+            unless it holds a period, a frozen length, a network, operators or code of your own.
+        sample_weight: A row's noise variance is divided by this, and 0 drops it. Error bars are
+            those of a row of mean weight, or of weight 1 if `noise` is given. A `loss` of your own
+            is not told the weights, but the last solve uses them.
+        noise: The noise's standard deviation in y's units, or one for each output. 0 interpolates.
+        robust: Merge repeated rows, set a lone slip in y aside, and learn how the noise varies.
         standardize: False leaves x in its own units, whatever the `kernel`.
         l1: One penalty, as in `learn_kernel`, in place of the search. 0 keeps every term.
         search: `"path"` drops one term after another. `"exact"` tries every subset of up to 10.
-        criterion: `"mdl"` minimises `Candidate.code_length`. `"rho"` minimises
-            `Candidate.rho_length`, and so always picks one term if there are 8 rows or more.
-        loss: What the flow descends while it has all its terms, or under `l1`: a function
-            `(kernel, x, y, *, nugget)`. The default joins ρ with the batch's code length and the
-            error on its half.
+        criterion: `"mdl"` minimises `Candidate.code_length`, and `"rho"` its `rho_length`.
+        loss: What the flow descends at first, or under `l1`: `(kernel, x, y, *, nugget)`. The
+            default joins ρ with the batch's code length and the error on its half.
         refit: What it descends after that. The default is the same.
-        optimizer: An optax optimiser in place of Adam. It sees the parameters as flat vectors, and
-            its updates are scaled by a falling pace. Build it once: each new one is compiled anew.
+        optimizer: In place of Adam. It sees flat vectors, and a falling pace scales its updates.
         steps: Steps before any term is dropped, and in the last refit; fewer on a single batch.
         batch_size: Rows in a batch. On many rows, the last refit takes four times as many.
         rank: Solve with this many Nyström landmarks, in time and memory linear in n.
-        memory_limit: Bytes that an exact fit may need; by default, the device's memory. Past it,
-            all rows are fitted by conjugate gradients, and held-out rows take the place of
-            leave-one-out.
-        progress: Count the subsets scored so far on a progress bar.
+        memory_limit: Bytes that an exact fit may need; by default, the device's. Past it, the rows
+            are fitted by conjugate gradients, and held-out ones take the place of leave-one-out.
     """
     options = loss, refit, optimizer, steps, batch_size, rank, memory_limit, progress
     settings = Settings(robust, standardize, l1, search, criterion, *options)
@@ -176,19 +163,13 @@ def _in_double(
 
 def _warn_of_sharing(table: Prepared, declared: np.ndarray) -> None:
     """Say what is lost where several outputs share one factor."""
-    remedy = "To keep the outputs apart, fit them one at a time."
+    lost, partial_rows = [], np.isnan(table.y).any(axis=1)
     if (declared > 0).any():
-        warn(
-            "These outputs share one noise level, relative to their spreads, so `noise` is "
-            f"averaged over them. {remedy}",
-            UserWarning,
-        )
-    if (partial_rows := np.isnan(table.y).any(axis=1)).any():
-        warn(
-            "These outputs share their rows, so the other targets of "
-            f"{table.named(partial_rows)} are skipped too. {remedy}",
-            UserWarning,
-        )
+        lost += ["one noise level, relative to their spreads, so `noise` is averaged over them"]
+    if partial_rows.any():
+        lost += [f"their rows, so the other targets of {table.named(partial_rows)} are skipped too"]
+    for text in lost:
+        warn(f"These outputs share {text}. To keep them apart, fit one at a time.", UserWarning)
 
 
 def _declared(noise: Any, table: Prepared) -> Float[Any, " k"]:

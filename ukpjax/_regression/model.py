@@ -53,7 +53,6 @@ class Candidate(Stored):
         kernel: The refitted dictionary, with θ exactly 0 for the terms left out.
         nugget: Its noise variance, relative to the kernel.
         l1: The penalty on all of θ that gave it; None where one term had a heavier one.
-        terms: How many terms it has.
         code_length: Its `losses.code_length`, for standardised y.
         rho_length: ρ + (terms/2)·log n, the criterion printed as equation 13 of the MDL paper.
     """
@@ -85,22 +84,18 @@ class Model(Stored, _Doubled):
     """A learned kernel with its kernel ridge predictor. Printing it gives the formula.
 
     Models from one dictionary, search and shape of data are pytrees of one structure, whichever
-    terms survived. So they share compiled programs, and a stack of them can be passed to `vmap`.
-    One that `fit` took to float64 predicts in that, except as a pytree: passed through a JAX
+    terms survived. One that `fit` took to float64 predicts in that; but passed through a JAX
     transformation or a tree map, it is the float32 fit that its attributes describe.
 
     Attributes:
-        kernel: The chosen dictionary, on standardised x. A dropped term keeps its place, with
-            θ exactly 0.
+        kernel: The chosen dictionary, on standardised x. A dropped term's θ is exactly 0.
         kernel_in_units: The same on x − x_shift, with its lengths in the data's units.
-        path: Every `Candidate` that was scored, in the order of the search.
+        path: Every `Candidate` that was scored, in order.
         ridge: The predictor on standardised x and y, without the dropped terms. If outputs have
             their own noise, its nugget and σ are the noisiest one's.
-        x_shift: Standardised x is (x − x_shift) / x_scale.
-        x_scale: See `x_shift`. It is 1 if the kernel reads x in its own units, and infinite for a
-            constant column, which is ignored. Both also cover the columns added for gaps and dates.
+        x_shift: Standardised x, with the columns for gaps and dates, is (x − x_shift) / x_scale.
+        x_scale: 1 if the kernel reads x in its own units, and infinite for a constant column.
         y_shift: y is y_shift + y_scale · standardised y. It is the fitted intercept.
-        y_scale: See `y_shift`.
         calibration: The factor from the kernel's own standard deviation to standardised y's.
     """
 
@@ -126,17 +121,14 @@ class Model(Stored, _Doubled):
     def path(self) -> tuple[Candidate, ...]:
         stack = jax.device_get(self._path)
         fixed = eqx.filter(self.kernel, trainable(self.kernel), inverse=True)
-        return tuple(
-            Candidate(
-                eqx.combine(c.kernel, fixed),
-                float(c.nugget),
-                None if c.l1 < 0 else float(c.l1),
-                int(c.terms),
-                float(c.code_length),
-                float(c.rho_length),
-            )
-            for c in (member(stack, (i, ...)) for i in np.flatnonzero(stack.terms))
-        )
+
+        def candidate(i: int) -> Candidate:
+            c = member(stack, (i, ...))
+            l1, lengths = None if c.l1 < 0 else float(c.l1), (c.code_length, c.rho_length)
+            kernel = eqx.combine(c.kernel, fixed)
+            return Candidate(kernel, float(c.nugget), l1, int(c.terms), *map(float, lengths))
+
+        return tuple(map(candidate, np.flatnonzero(stack.terms)))
 
     @property
     def ridge(self) -> KernelRidge:
@@ -150,11 +142,8 @@ class Model(Stored, _Doubled):
             return ridge
         count, rows = self._count, len(ridge.whitener) - len(ridge.x) + self._count
         whole = ridge.x[:count], ridge.weights[:count], ridge.whitener[:rows, :count]
-        return KernelRidge(
-            ridge.kernel.pruned(),
-            *whole,
-            *[getattr(ridge, f.name) for f in dataclasses.fields(ridge)[4:]],
-        )
+        parts = dict(zip(("x", "weights", "whitener"), whole, strict=True))
+        return dataclasses.replace(ridge, kernel=ridge.kernel.pruned(), **parts)
 
     @overload
     def predict(
@@ -229,18 +218,15 @@ class Model(Stored, _Doubled):
         check_paired(rows, targets, 0)
         if targets.shape[1] != k:
             raise ValueError(f"`y` has {targets.shape[1]} output(s), but the model has {k}.")
-        if (
-            changed := (self.y_scale.ravel() == 0) & (abs(targets - self.y_shift.ravel()) > 0)
-        ).any():
+        changed = (self.y_scale.ravel() == 0) & (abs(targets - self.y_shift.ravel()) > 0)
+        if changed.any():
             raise ValueError(
                 f"`y` was constant in the fit, which learned no kernel for it, and differs in row "
                 f"{changed.any(axis=1).argmax()}. Call `fit` on all the rows."
             )
         warn_of_gaps(targets, np.arange(len(targets)))
-        model = self._updated(rows, targets)
-        return (
-            model if self._precise is self else model._with(self._precise._updated(rows, targets))
-        )
+        model, precise = self._updated(rows, targets), self._precise
+        return model if precise is self else model._with(precise._updated(rows, targets))
 
     def _updated(self, rows: np.ndarray, targets: np.ndarray) -> "Model":
         k, intercept = self.y_shift.size, self._intercept(rows)
@@ -256,11 +242,8 @@ class Model(Stored, _Doubled):
             raise ValueError(
                 f"`x` or `y` lies too far from the training rows for {weights.dtype}. Check units."
             )
-        ridge, used = (
-            dataclasses.replace(ridge, kernel=self.kernel),
-            np.array(self._count + len(rows), np.int32),
-        )
-        return dataclasses.replace(self, _ridge=ridge, _used=used)
+        ridge, used = dataclasses.replace(ridge, kernel=self.kernel), self._count + len(rows)
+        return dataclasses.replace(self, _ridge=ridge, _used=np.array(used, np.int32))
 
     def error_bound(self, x: ArrayLike, *, norm: ArrayLike | None = None) -> AnyArray:
         """σ(x)·‖u‖ in y's units, which bounds the error if y holds noise-free values of u.
@@ -376,10 +359,8 @@ class Model(Stored, _Doubled):
         return Predictor(ridge.kernel, ridge.x, ridge.weights, *variance)
 
     def _moments(self, rows: Any, with_variance: bool, spread: Spread | None = None) -> Any:
-        at = partial(
-            self._predictor(with_variance, spread).at, shift=self.x_shift, scale=self.x_scale
-        )
-        moments = self._ridge._in_precision(at, rows)
+        at = self._predictor(with_variance, spread).at
+        moments = self._ridge._in_precision(lambda x: at(x, self.x_shift, self.x_scale), rows)
         return jax.tree.map(lambda a: fetched(a).reshape(len(rows), *self.y_shift.shape), moments)
 
     def _standard(self, rows: np.ndarray) -> Float[np.ndarray, "m k"]:

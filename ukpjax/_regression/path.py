@@ -132,11 +132,9 @@ class Path:
         return self.judged(best._replace(length=bar), winner.state, _COMPARE)[0]
 
 
-def _joined(single: list[Candidate], penalties: list[float], stack: Any = None) -> Candidate:
+def _joined(single: list[Candidate], penalties: list[float], *stack: Candidate) -> Candidate:
     """Candidates as `Model` holds them. Those of `stack` had a penalty on one term alone."""
-    parts = [member(fetched(candidate), None) for candidate in single] + [stack] * (
-        stack is not None
-    )
+    parts = [member(fetched(candidate), None) for candidate in single] + list(stack)
     path = jax.tree.map(lambda *each: namespace(*each).concatenate(each), *parts)
     l1 = np.append(penalties, np.full(len(path.terms) - len(single), -1.0))
     return dataclasses.replace(path, l1=l1)
