@@ -19,6 +19,8 @@ are results: read their attributes, but do not construct them.
 
 <!-- Written by `make api` from the docstrings. -->
 """
+ALIASES = "Also here, as in `ukpjax`"
+FUNCTIONS = "Functions `(x, y=None, **parameters)` that give the Gram matrix of the class so named"
 
 
 class Verbatim(str):
@@ -30,7 +32,7 @@ def signature(name: str, function: Any) -> str:
         default = parameter.default
         if isinstance(default, optax.GradientTransformation):
             default = Verbatim("optax.adam(0.03)")
-        elif inspect.isfunction(default):
+        elif callable(default) and default is not parameter.empty:
             default = Verbatim(default.__name__)
         return parameter.replace(annotation=parameter.empty, default=default)
 
@@ -46,7 +48,7 @@ def prose(owner: Any) -> str:
         if match[1] == "Returns":
             return f"Returns: {' '.join(items)}"
         entries = (re.sub(r"^([\w, *]+): ", r"- `\1`: ", item) for item in items)
-        return "\n".join([f"{match[1]}:\n", *entries])
+        return "\n".join([*[f"{match[1]}:\n"] * (match[1] != "Args"), *entries])
 
     sections = r"(?m)^(Args|Attributes|Returns|Raises|Warns):((?:\n {4}.*)+)"
     return re.sub(sections, section, inspect.cleandoc(owner.__doc__))
@@ -73,13 +75,18 @@ def page() -> str:
     for suffix in MODULES:
         module = importlib.import_module(f"ukpjax{suffix}")
         parts.append(f"## {module.__name__}\n\n{prose(module)}\n")
+        brief: dict[str, list[str]] = {}
+        full: list[str] = []
         for name in sorted(module.__all__, key=lambda name: (name[0].isupper(), name)):
             member = getattr(module, name)
             if member in seen:
-                parts.append(f"### {name}\n\nThe same as `ukpjax.{name}`.\n")
+                brief.setdefault(ALIASES, []).append(f"`{name}`")
+            elif member.__doc__.startswith("The Gram matrix of `"):
+                brief.setdefault(FUNCTIONS, []).append(f"`{name}`")
             elif not inspect.ismodule(member):
-                parts.extend(entries(name, member))
+                full.extend(entries(name, member))
                 seen.append(member)
+        parts += [f"{words}: {', '.join(names)}.\n" for words, names in brief.items()] + full
     return "\n".join(parts)
 
 

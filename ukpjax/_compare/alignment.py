@@ -50,21 +50,12 @@ def alignment_loss(
 ) -> Float[Array, ""]:
     """The mean over pairs of layers of `squared_distance`, with real tokens as rows.
 
-    Widths may differ, and no projection is learned. Gradients reach both networks. A layer with
-    fewer than two real tokens adds 0. Under `jit` or `grad`, values are not checked.
-
     Args:
-        student: a layer, or a list or dict of them: (batch, width), (batch, tokens, width), or a
-            map whose pixels are tokens.
-        teacher: a layer for each of those, by position or by key, on the same tokens.
-        mask: shape (batch, tokens), (batch, height, width) or (batch,), True or 1 for what is real.
-            Padding may hold anything. A row of a (batch, width) layer is real if any token is.
-        key: which tokens to take if there are more than `max_tokens`: pass a new one at each step.
-            Without it they are spread over the batch in a fixed pattern.
-        max_tokens: the most rows to take from a layer. The cost grows as its cube, and does not
-            depend on the size of the batch.
-        feature_axis: 1 or -1, for a map's channels. By default, where the two networks differ, or
-            the axis that the mask lacks, or that leaves a square.
+        student, teacher: a layer each, or matching lists or dicts: (batch, width), (batch, tokens,
+            width), or a map whose pixels are tokens. Widths may differ. Both get gradients.
+        mask: (batch, tokens), (batch, height, width) or (batch,); True or 1 for what is real.
+        key: which tokens to take if there are more than `max_tokens`. Pass a new one at each step.
+        feature_axis: 1 or -1, for a map's channels, where the shapes do not tell.
         kernel, lam, normalize, relative: as in `distance`, with one `lam`.
     """
     check_count(max_tokens, "max_tokens", minimum=2)

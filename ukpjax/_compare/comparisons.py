@@ -29,7 +29,6 @@ from ukpjax.solvers import Eigh, Nystrom, Task, cheapest
 _MATRICES = 8  # Matrices of the solver's size that one comparison holds at its peak.
 # Entries of all the smoothers. Up to the first, optimising saves only a few ms a call.
 _SMALL, _LARGE = 2**19, 2**25
-_PADDED_SIZES = (32, 64, 128, 192, 256, 384, 512, 640, 768, 896, *range(1024, 2049, 256))
 
 
 class Reference(Stored):
@@ -184,13 +183,10 @@ class Comparison(NamedTuple):
 
 
 def padded_size(n: int) -> int:
-    """The least of a few numbers of rows that holds `n`: beyond the list, eight to an octave."""
-    for size in _PADDED_SIZES:
-        if size >= n:
-            return size
-    step = _PADDED_SIZES[-1] // 8
-    while 16 * step < n:
-        step *= 2
+    """The least of a few numbers of rows that holds `n`: 15 up to 2,048, then eight an octave."""
+    step, most = 32, 64
+    while most < n:
+        step, most = 2 * step, most * (4 if most < 4096 else 2)
     return -(-n // step) * step
 
 
@@ -263,12 +259,10 @@ def reference(
     filter: str | None = None,
     rank: int | None = None,
 ) -> Reference:
-    """Factor a frozen representation once, to compare it with many others.
+    """Factor a frozen representation once, with the settings of `distance`.
 
-    Pass the result in place of an array to `distance`, `squared_distance`, `pairwise`, `explain` or
-    `diagnose`, with no settings: it brings those given here, which mean what they do in `distance`.
-    It is a pytree, so it passes through `jit`, `vmap` and `scan`. No gradient reaches it, its
-    kernel or its `lam`. `save` stores its rows and settings, and `load` factors it again.
+    The result stands in for its array in later comparisons, and brings those settings. It is a
+    pytree that no gradient reaches. `save` stores its rows, and `load` factors them again.
     """
     one = comparison(
         {"rep": rep}, kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask,

@@ -44,45 +44,33 @@ def distance(
 ) -> Float[Array, "..."]:
     """The UKP distance `‖H_a − H_b‖`, where `H = K (K + nλI)⁻¹` maps labels to predictions.
 
-    It bounds how differently kernel ridge regression predicts from `a` and from `b`, over all
-    labels of unit norm (Mukherjee and Sriperumbudur, arXiv 2502.07369). It is differentiable in
-    `a`, `b`, the kernel's parameters and `lam`.
-
-    Outside `jit` and `grad`, values are checked: bad input is refused, a collapsed estimate draws
-    a `ResolutionWarning`, and a result that float32 cannot give to 1e-3 is computed again in
-    float64. Inside them, a failure is NaN.
+    It is a scalar, or (L,) for L values of `lam`, and is differentiable in `a`, `b`, the kernel
+    and `lam` (Mukherjee and Sriperumbudur, arXiv 2502.07369). Outside `jit` and `grad`, bad input
+    is refused, a collapsed estimate draws a `ResolutionWarning`, and what float32 cannot give to
+    1e-3 is redone in float64. Inside them, a failure is NaN.
 
     Args:
-        a: shape (n, ...), one row per input; later axes are flattened. Or a `Reference`, or a
-            `Fingerprint` if `b` is one too. These bring the settings that they were made with.
-        b: the same inputs in the same order, at any width.
-        relative: divide by the root mean square distance over all shuffles of `b`'s rows, so that
-            0 is the same and 1 is unrelated, whatever `lam` and n. Frobenius norm only.
-        kernel: a kernel, or a function of two matrices. Default `kernels.Gaussian(1.0)`.
-        lam: the ridge λ. Default 1e-2. A vector gives one distance per entry.
-        normalize: True centres each representation and scales it to mean squared row norm 1.
-            "robust", the default, is the same unless some rows are huge: it then measures both on
-            the others, and pulls those in. "median" scales to median distance 1.
-        method: "cholesky" (fastest and most accurate for a few λ), "eigh" (one decomposition
-            serves every λ) and "covariance" (`kernels.Linear` only; linear in n) are exact. "auto"
-            takes the cheapest route for each λ, which on thousands of rows is that of `tol=1e-3`.
-            It stays exact under `jit`, `vmap` and `grad`, and in float64. Past 200,000 rows it
+        a, b: (n, ...), a row for each input; later axes are flattened. Or a `Reference`, or two
+            `Fingerprint`s, which bring their settings.
+        relative: divide by the root mean square distance over all shuffles of `b`'s rows.
+        kernel, lam: `kernels.Gaussian(1.0)` and 1e-2 by default. A function is a kernel too.
+        normalize: True centres rows and scales them to mean squared norm 1. "robust", the default,
+            is the same unless some are huge: it then measures both on the others, and pulls those
+            in. "median" scales to median distance 1.
+        method: "cholesky", "eigh" and "covariance" (`kernels.Linear` only) are exact. "auto" takes
+            the cheapest route for each λ, which on thousands of rows is that of `tol=1e-3`. It
+            stays exact under `jit`, `vmap` and `grad`, and in float64. Past 200,000 rows it
             refuses what the exact route cannot hold.
-        mask: shape (n,), True for rows to keep. Other rows may hold anything. A mask of shape
-            (batch, tokens) or (batch, height, width) makes each token or pixel a row.
-        norm: "frobenius", "operator" (the worst gap itself), "nuclear" or a Schatten order.
-        filter: "tikhonov" (`s/(s + λ)`, the default) or "showalter" (`1 − exp(−s/λ)`), applied to
-            the eigenvalues `s` of `K/n`.
-        integrate: reduce a vector of `lam` to one number, the root mean square over `log λ`.
+        mask: True for rows to keep; others may hold anything. With shape (batch, tokens) or
+            (batch, height, width), each token or pixel is a row.
+        norm: "frobenius", "operator", "nuclear" or a Schatten order.
+        filter: "tikhonov" (`s/(s + λ)`) or "showalter" (`1 − exp(−s/λ)`), on the spectrum of `K/n`.
+        integrate: reduce a vector of `lam` to the root mean square over `log λ`.
         rank: approximate each Gram matrix from this many landmark rows, in time linear in n.
-        tol: a relative error that the result may have. It then takes time n² and no n × n array,
-            unless the exact route is cheaper. With `tol`, `rank` is only the first rank to try.
-            Under `jit` it is needed and is the only one, and a result that misses `tol` is NaN.
+        tol: a relative error to meet, in time n² and with no n × n array. `rank` is then the first
+            to try; under `jit` it is needed and is the only one, and a miss is NaN.
         memory_limit: bytes to work in, beyond the inputs. Work that cannot fit is refused.
         mesh: devices to divide the tiles among, on the route of `tol`.
-
-    Returns:
-        A scalar, or shape (L,) for `lam` of shape (L,). The slope at distance 0 is 0.
     """
     return between_two(
         {"a": a, "b": b}, True, kernel=kernel, lam=lam, normalize=normalize, method=method,

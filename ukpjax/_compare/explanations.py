@@ -29,16 +29,13 @@ class _Fields(NamedTuple):
 
 @jax.tree_util.register_pytree_with_keys_class
 class Explanation(_Fields):
-    """What `explain` returns. A vector of `lam` adds a leading axis to each field.
-
-    It unpacks as `tasks, gaps, per_input`.
+    """What `explain` returns. It unpacks as its first three fields. A grid of `lam` adds an axis.
 
     Attributes:
-        tasks: shape (k, n). Orthonormal label vectors, the one with the largest gap first.
-        gaps: shape (k,). `‖H_a y − H_b y‖` for each task `y`. The first is the operator norm.
-        per_input: shape (n,). Each input's share of the squared distance, which they sum to.
-        label_gaps: `‖H_a y − H_b y‖ / ‖y‖` for each column `y` of `labels`, which is at most the
-            first of `gaps`. A scalar for labels of shape (n,), and None without labels.
+        tasks: (k, n) orthonormal label vectors, the largest gap first.
+        gaps: `‖H_a y − H_b y‖` for each task `y`. The first is the operator norm.
+        per_input: each input's share of the squared distance, which they sum to.
+        label_gaps: `‖H_a y − H_b y‖ / ‖y‖` for each column `y` of `labels`, or None.
     """
 
     label_gaps: Float[Array, "..."] | None = None
@@ -76,12 +73,9 @@ def explain(
 ) -> Explanation:
     """Find the `k` tasks on which kernel ridge predictions from `a` and `b` differ most.
 
-    The tasks are the leading eigenvectors of `H_a − H_b`, found iteratively when n is large. Fewer
-    than `k` come back if there are fewer rows, or fewer columns on a low-rank route. Gaps and
-    shares have gradients; tasks count as constants.
-
-    `labels` are tasks of your own, to set beside the worst: numbers of shape (n,) or (n, tasks),
-    taken as they are. Give classes a column each. Other arguments are those of `distance`.
+    They are the leading eigenvectors of `H_a − H_b`; a lower rank gives fewer. Gaps and shares have
+    gradients, but tasks do not. `labels` are tasks of your own, (n,) or (n, tasks), taken as they
+    are. Other arguments are those of `distance`.
     """
     check_count(k, "k")
     both = comparison(

@@ -18,15 +18,13 @@ _SHOWN = 10
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ranking:
-    """What `ranking` returns. Printing it gives a short report.
+    """What `ranking` returns. It prints as a short report.
 
     Attributes:
         order: the keys or positions of `reps`, nearest first, by mean rank over resolved settings.
-        swaps: for each pair `(nearer, further)` of `order` that some resolved setting reverses, the
-            `(lengthscale, lam)` that do.
-        distances: shape (lengthscales, λ, M), with `reps` in their given order.
-        resolved: shape (lengthscales, λ). False where `distance` would warn; those do not count.
-        problems: why settings were left out, each with what to change.
+        swaps: for each pair `(nearer, further)`, any resolved `(lengthscale, lam)` that reverse it.
+        distances: (lengthscales, λ, M), with `reps` in their given order.
+        resolved, problems: False where `distance` would warn, which does not count; and why.
     """
 
     order: tuple[Any, ...]
@@ -66,17 +64,10 @@ def ranking(
     kernel: Callable[[float], Kernel] = Gaussian,
     **options: Any,
 ) -> Ranking:
-    """Rank `reps` by their distance to `target` at every `lam` and `lengthscale`, and compare.
+    """Rank `reps` by their distance to `target` at each `lam` with each `kernel(lengthscale)`.
 
     It looks at these rows only: `closer` tests a pair against sampling. Distances within 0.1% of
-    each other count as tied.
-
-    Args:
-        target: the representation to measure from.
-        reps: a list or a dictionary of at least two others.
-        lam, lengthscale: the values to try, each with each.
-        kernel: a function from a lengthscale to a kernel, such as the class `kernels.Matern32`.
-        options: as in `pairwise`, such as `relative`, `normalize`, `mask` or `tol`.
+    each other count as tied. `options` are those of `pairwise`.
     """
     named = enumerated(reps, "reps")
     if len(named) < 2:

@@ -16,15 +16,13 @@ Matrix = Float[np.ndarray, "... m k"]
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
-    """What `diagnose` returns. Printing it gives a short report.
+    """What `diagnose` returns. It prints as a short report.
 
     Attributes:
-        distance: the estimate, as from `distance`.
-        standard_error: its spread over samples of n inputs.
+        distance, standard_error: the estimate, and its spread over samples of as many `rows`.
         bias: by how much it is likely to exceed the large-sample distance. Usually negative.
-        interval: a confidence interval for the large-sample distance, corrected for the bias.
-        effective_dimension: `tr H` of `a` and of `b`, to compare with `rows`.
-        rows: the number of inputs.
+        interval: a confidence interval for the large-sample distance.
+        effective_dimension: `tr H` of `a` and of `b`.
         problems: why the interval cannot be trusted, each with what to change.
     """
 
@@ -61,17 +59,12 @@ def diagnose(
     splits: int = 20,
     **options: Any,
 ) -> Diagnosis:
-    """Measure the distance with its error bar, and say whether n, `lam` and the kernel resolve it.
-
-    The standard error comes from how halves of the rows differ, and the bias from how the estimate
-    changes from quarters to halves to all the rows. It does not run under `jit`.
+    """The distance with its error bar, and whether n, `lam` and the kernel resolve it.
 
     Args:
         level: the interval's coverage.
-        groups: shape (n,), a name or number for each row, such as its document. Groups must be
-            independent draws. Tokens bring their own; other rows that come in runs are not sound.
-        splits: how many ways to halve the rows. Each costs a quarter to a half of one distance on
-            many rows. Fewer give a wider interval.
+        groups: each row's source, such as its document. Groups must be independent draws.
+        splits: how many ways to halve the rows. Fewer are quicker, and give a wider interval.
         options: those of `distance`, with one `lam`.
     """
     found, measured = estimated(
@@ -85,14 +78,9 @@ def diagnose(
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Intervals:
-    """What `intervals` returns. Arrays are NumPy's, shaped like the result of `pairwise`.
+    """What `intervals` returns: the `value`s, and the fields of `Diagnosis` in their shape.
 
-    Attributes:
-        value: the measure on these rows.
-        interval: the intervals' lower and upper ends. Each holds on its own, not all at once.
-        sound: where they can be trusted.
-        measure: what was measured, in words.
-        standard_error, corrected, rows, problems: as in `Diagnosis`.
+    Each `interval` holds on its own, not all at once. `measure` says in words what was measured.
     """
 
     value: Matrix
@@ -124,13 +112,8 @@ def intervals(
 ) -> Intervals:
     """`pairwise` or `measures.pairwise`, with the error bars of `diagnose` on every entry.
 
-    The bias of `mutual_knn` is not corrected: its intervals are for its mean on this many rows.
-
-    Args:
-        reps, others, progress: as in `pairwise`, but not fingerprints.
-        measure: "ukp", or the name of one of `ukpjax.measures` but `cca`, `svcca` and `pwcca`.
-        level, groups, splits: as in `diagnose`.
-        options: the measure's own, such as `lam`, `relative`, `mask` or `tol`.
+    `measure` is "ukp", or names one of `ukpjax.measures` but `cca`, `svcca` and `pwcca`. `options`
+    are its own, such as `lam`, `relative` or `mask`. It takes no fingerprints.
     """
     left, right = enumerated(reps, "reps"), None if others is None else enumerated(others, "others")
     found, _ = estimated(left, right, measure, level, groups, splits, progress, **options)
@@ -143,15 +126,12 @@ def intervals(
 
 @dataclasses.dataclass(frozen=True)
 class Closeness:
-    """What `closer` returns. Printing it gives a short report.
+    """What `closer` returns. Other fields are as in `Diagnosis`.
 
     Attributes:
-        difference: `d(target, b) − d(target, a)` on these rows: positive if `a` is closer. For a
-            similarity `s`, it is `s(target, a) − s(target, b)`.
-        corrected: the estimate of the large-sample difference. The two distances may have
-            different biases, so it need not be near `difference`.
+        difference: `d(target, b) − d(target, a)`, negated for a similarity: above 0, `a` is closer.
+        corrected: the large-sample difference. Biases differ, so it may be far from `difference`.
         p_value: two-sided, for a large-sample difference of 0.
-        standard_error, interval, rows, problems: as in `Diagnosis`.
     """
 
     difference: float
@@ -185,9 +165,7 @@ def closer(
 ) -> Closeness:
     """Test whether `a` or `b` is closer to `target`, on the population that the inputs come from.
 
-    The two distances share their inputs, and much of their error. So this finds differences that
-    two overlapping intervals would hide. It says nothing of other training seeds. Other arguments
-    are those of `intervals`, with one `lam` or with `integrate=True`.
+    Other arguments are those of `intervals`, with one `lam` or with `integrate=True`.
     """
     sides = {"target": target}, {"a": a, "b": b}
     both, _ = estimated(*sides, measure, level, groups, splits, progress, "closer", **options)

@@ -54,19 +54,15 @@ def cka(
     normalize: bool | str = True,
     mask: ArrayLike | None = None,
 ) -> Float[Array, ""]:
-    """Centred kernel alignment: the cosine between centred Gram matrices (Kornblith et al. 2019).
+    """Centred kernel alignment (Kornblith et al. 2019), linear by default.
 
-    `kernel` defaults to `kernels.Linear()`, which needs no n × n matrix. `unbiased` uses the
-    unbiased estimate of HSIC, which needs 4 rows and can be negative.
+    `unbiased` uses the unbiased estimate of HSIC, which can be negative.
     """
     return _one("cka", a, b, mask, kernel=kernel, unbiased=unbiased, normalize=normalize)
 
 
 def cca(a: ArrayLike, b: ArrayLike, *, mask: ArrayLike | None = None) -> Float[Array, ""]:
-    """The mean squared canonical correlation, over as many directions as the lower rank.
-
-    Directions that are dependent to within rounding are left out. It needs more rows than columns.
-    """
+    """The mean squared canonical correlation, over as many directions as the lower rank."""
     return _one("cca", a, b, mask)
 
 
@@ -81,10 +77,9 @@ def ridge_cca(
     cosine: bool = False,
     mask: ArrayLike | None = None,
 ) -> Float[Array, ""]:
-    """Kernel ridge-CCA, `tr(H_a H_b)`. `kernel` defaults to `kernels.Gaussian(1.0)`.
+    """Kernel ridge-CCA, `tr(H_a H_b)`, with `kernels.Gaussian(1.0)` by default.
 
-    `center` centres the Gram matrices, and `cosine` divides by `‖H_a‖ ‖H_b‖`. With both, it tends
-    to `cka` as `lam` grows.
+    `center` centres the Gram matrices, and `cosine` divides by `‖H_a‖ ‖H_b‖`.
     """
     options = dict(kernel=kernel, lam=lam, normalize=normalize, center=center, cosine=cosine)
     return _one("ridge_cca", a, b, mask, **options)
@@ -103,31 +98,19 @@ def gulp(
 
 
 def procrustes(a: ArrayLike, b: ArrayLike, *, mask: ArrayLike | None = None) -> Float[Array, ""]:
-    """`min ‖A − B Q‖` over orthogonal `Q`, for `A` and `B` centred and of unit Frobenius norm.
-
-    This is `√(2 − 2‖AᵀB‖_*)`. It has first derivatives only.
-    """
+    """`min ‖A − B Q‖` over orthogonal `Q`, for `A` and `B` centred and of unit Frobenius norm."""
     return _one("procrustes", a, b, mask)
 
 
 def svcca(
     a: ArrayLike, b: ArrayLike, *, variance: float = 0.99, mask: ArrayLike | None = None
 ) -> Float[Array, ""]:
-    """The mean canonical correlation between leading principal components (Raghu et al. 2017).
-
-    Each side keeps the fewest components that hold this share of its `variance`, and any that tie
-    with the last of them. It has first derivatives only.
-    """
+    """The mean canonical correlation between leading principal components (Raghu et al. 2017)."""
     return _one("svcca", a, b, mask, variance=variance)
 
 
 def pwcca(a: ArrayLike, b: ArrayLike, *, mask: ArrayLike | None = None) -> Float[Array, ""]:
-    """The projection-weighted mean of the canonical correlations (Morcos et al. 2018).
-
-    A canonical variate `h` of `a` has weight `Σⱼ |⟨h, aⱼ⟩|`, over the centred columns of `a`. So it
-    is not symmetric, and changes if `a` is rotated. It needs more rows than columns, and has first
-    derivatives only.
-    """
+    """Canonical correlations, weighted by `Σⱼ |⟨h, aⱼ⟩|` for variate `h` (Morcos et al. 2018)."""
     return _one("pwcca", a, b, mask)
 
 
@@ -139,11 +122,7 @@ def rsa(
     method: str = "spearman",
     mask: ArrayLike | None = None,
 ) -> Float[Array, ""]:
-    """The correlation between two lists of distances between rows (Kriegeskorte et al. 2008).
-
-    `metric` is "correlation" (1 − Pearson's r between two rows), "cosine" or "euclidean". `method`
-    is "spearman", in which ties share their mean rank and the gradient is 0, or "pearson".
-    """
+    """The "spearman" or "pearson" correlation of row distances (Kriegeskorte et al. 2008)."""
     return _one("rsa", a, b, mask, metric=metric, method=method)
 
 
@@ -155,12 +134,7 @@ def mutual_knn(
     metric: str = "cosine",
     mask: ArrayLike | None = None,
 ) -> Float[Array, ""]:
-    """The mean share of a row's `k` nearest neighbours that `a` and `b` agree on (Huh et al. 2024).
-
-    `metric` is as in `rsa`. Rows that tie for the last places share them, and the result is the
-    cosine between the two matrices of shares, so the order of rows plays no part. The gradient
-    is 0.
-    """
+    """The mean share of a row's `k` nearest neighbours that both agree on (Huh et al. 2024)."""
     return _one("mutual_knn", a, b, mask, k=k, metric=metric)
 
 
@@ -186,11 +160,7 @@ def pairwise(
     mesh: Mesh | None = None,
     **options: Any,
 ) -> Float[Array, "m k"]:
-    """A measure on all pairs, embedding each representation once.
-
-    `measure` names a function of this module, and `options` are its arguments. The others are
-    those of `ukpjax.pairwise`. Entry (i, j) has representation i as `a`, which matters to `pwcca`.
-    """
+    """`ukpjax.pairwise` for the function named by `measure`, whose arguments are `options`."""
     check_choice(measure, "measure", _OPTIONS)
     defaults = _OPTIONS[measure]
     if unknown := sorted(options.keys() - defaults.keys()):

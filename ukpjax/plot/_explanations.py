@@ -26,11 +26,7 @@ def differing_inputs(
 def task_ends(
     task: ArrayLike, inputs: Any = None, *, count: int = 5, ax: Axes | None = None
 ) -> Axes:
-    """Bars for the `count` highest and lowest labels in a row of `explain(a, b).tasks`.
-
-    What tells the two ends apart is what one representation sees better than the other. `inputs`
-    are as in `differing_inputs`.
-    """
+    """Like `differing_inputs`, for the highest and lowest labels in one of `explain`'s `tasks`."""
     values = _vector(task, "task", "tasks[0]", inputs, count)
     ends = np.delete(np.argsort(-values, kind="stable"), np.s_[count:-count])
     return _bars(values, ends, inputs, "label in the task", ax)

@@ -24,17 +24,10 @@ def forecast(
     names: Iterable[object] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """A forecast, dashed, over the truth, with one colour for each variable.
+    """A forecast, dashed, over the `truth` that followed, with a colour for each variable.
 
-    It is drawn against dates or times if `predicted` has them as its index, and so has any `past`.
-
-    Args:
-        predicted: The result of `forecaster.forecast`, of shape (steps, d) or (steps,).
-        truth: What followed in fact, from the same first step.
-        past: The end of the series that the forecast started from; drawn up to step 0.
-        std: From `return_std=True`. It gives a band of ±1.645 σ, which should hold 90%.
-        paths: From `forecaster.sample`; drawn faintly.
-        names: One for each variable; by default, the columns of `predicted`.
+    `past` is the end of the series that it started from. `std` gives a 90% band, and `paths` from
+    `Forecaster.sample` are drawn faintly. Frames are drawn against their dates or times.
     """
     ahead = _series(predicted, "predicted")
     width = ahead.shape[1]

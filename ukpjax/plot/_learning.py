@@ -51,11 +51,7 @@ def effect(model: Model, column: str | int, *, ax: Axes | None = None) -> Axes:
 
 
 def l1_path(model: Model, *, ax: Axes | None = None) -> Axes:
-    """Code length against number of terms, for every subset that `fit` scored.
-
-    A line joins the subsets on the L1 path, each marked with its penalty, and a star marks the
-    one that was chosen. Lengths are shown above the shortest.
-    """
+    """Code length against terms for each subset that `fit` scored. A line joins the L1 path."""
     scored = [candidate for candidate in model.path if np.isfinite(candidate.code_length)]
     points = np.array([(candidate.terms, candidate.code_length) for candidate in scored])
     points[:, 1] -= points[:, 1].min()

@@ -36,22 +36,16 @@ def activations(
 ) -> dict[str, np.ndarray]:
     """Run `model` over `loader` and return each layer's rows by name, as NumPy arrays (n, width).
 
-    The model runs in eval mode, seeded and without gradients, and is left as it was. A few trial
-    runs on one input show each layer's batch axis, features and mask. Layers come back in the
-    order in which they ran. One that runs twice in a pass gives `name` and `name#2`.
+    The model runs in eval mode, seeded and without gradients, and is left as it was.
 
     Args:
-        loader: Batches, in a fixed order. A tensor is passed as `model(batch)`, a tuple as
-            `model(batch[0])` with any mask it holds, and a mapping as `model(**batch)`.
+        loader: Batches in a fixed order: tensors, tuples that begin with the input, or mappings.
         layers: Names from `model.named_modules()`, in which `*` stands for any text without a dot.
-            `""` is the model itself. Of several things that a layer returns, the first is taken.
-        pool: How tokens or pixels become rows: `"robust"` (the mean, without huge tokens),
-            `"mean"`, `"max"`, `"first"`, `"last"`, `"flatten"`, `"tokens"` (each is a row, and
-            error bars know its input), or a function `(output, mask) -> rows`, batch first.
-        per_input: With `"tokens"`, the most to take from an input: the same for every model.
+        pool: How tokens or pixels become rows: "robust" (the mean, without huge tokens), "mean",
+            "max", "first", "last", "flatten", "tokens", or a function `(output, mask) -> rows`.
+        per_input: With "tokens", the most to take from an input: the same for every model.
         feature_axis: Where the features are in a layer's output, if that cannot be found out.
-        mask: A function from a batch to an (n, tokens) tensor that is false for what to leave out.
-            By default that is each layer's own padding.
+        mask: A function from a batch to the (n, tokens) to keep, in place of each layer's own.
     """
     recorder = _Recorder(model, loader, layers, pool, per_input, feature_axis, mask)
     parts: dict[str, list[np.ndarray]] = {}

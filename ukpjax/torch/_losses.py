@@ -17,14 +17,7 @@ from ukpjax.torch._bridge import beside, evaluated
 def squared_distance(a: Any, b: Any, **options: Any) -> Tensor:
     """`ukpjax.squared_distance` as a PyTorch loss, with first derivatives in `a` and `b`.
 
-    JAX computes the value and the gradients in one compiled call, on the tensors' own memory: in
-    float64 if either is a float64 tensor, and otherwise in float32, also under autocast. As under
-    `jax.jit`, NaN in gives NaN out and there is no `ResolutionWarning`, so run `ukpjax.diagnose` on
-    a batch first. It works under `torch.compile`, `torch.func.grad` and `vmap`.
-
-    Args:
-        a, b: Tensors with one row per input. One of them may be an array or a `ukpjax.reference`.
-        options: `kernel`, `lam`, `normalize`, `mask` and the rest, as in `ukpjax.squared_distance`.
+    One of them may be an array or a `ukpjax.reference`. As under `jax.jit`, values are not checked.
     """
     tensors = _tensors([a, b], "Neither `a` nor `b` is a tensor", "squared_distance")
     a, b = [
@@ -54,12 +47,9 @@ def alignment_loss(
     normalize: bool | str | None = None,
     relative: bool = False,
 ) -> Tensor:
-    """`ukpjax.alignment_loss` for tensors, computed as `ukpjax.torch.squared_distance` is.
+    """`ukpjax.alignment_loss` for tensors.
 
-    Args:
-        student, teacher: A tensor, or a list, tuple or dict of them, such as `hidden_states`.
-        key: Which tokens to take: a seed that changes at each step, such as the step's number, as
-            an integer or a tensor. Or a `torch.Generator`, or a JAX key.
+    `key` may also be a seed, such as the step's number, or a `torch.Generator`.
     """
     if type(max_tokens) is not int or max_tokens < 2:  # `torch.compile` cannot follow the check.
         check_count(max_tokens, "max_tokens", minimum=2)

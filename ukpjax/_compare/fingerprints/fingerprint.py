@@ -32,13 +32,7 @@ _SAMPLED_BULK = 0.02  # By how much of itself a distance may move, if a sample s
 
 
 class Fingerprint(Stored):
-    """What `fingerprint` returns. Pass it to `distance`, `pairwise` or `save`. It is a pytree.
-
-    Attributes:
-        kernel, lam, normalize, size, rank, label: the settings that it was made with.
-        seed: the integer that its `key` stands for.
-        rows: the number of inputs.
-    """
+    """What `fingerprint` returns: a pytree with its settings, its `rows` and its key's `seed`."""
 
     kernel: Kernel
     lam: Float[np.ndarray, "*L"]
@@ -86,25 +80,19 @@ def fingerprint(
     progress: bool = False,
     mesh: Mesh | None = None,
 ) -> Any:
-    """Summarise one representation, in time linear in its rows and in memory that ignores them.
+    """Summarise a representation, in time linear in its rows and in memory that ignores them.
 
-    Fingerprints made with the same settings, from the same inputs in the same order, stand in for
-    their representations in `distance` and `pairwise`; `fingerprint_error` says how closely.
-    `rep` is read exactly twice, and the result does not depend on how its rows are batched.
+    Fingerprints of the same inputs, with the same settings and `key`, stand in for their
+    representations in `distance` and `pairwise`. `rep` is read twice; batching changes nothing.
 
     Args:
-        rep: an array with one row per input, which may be a memory map; or a function of no
-            arguments that returns a fresh iterator over the same batches each time. If it or
-            its batches are dicts of layers, a dict of their fingerprints comes back.
-        kernel: as in `distance`; `Gaussian(1.0)` by default.
-        lam: as in `distance`. A grid takes no further pass, but a sketch of its own for each value.
-        normalize: as in `distance`. A median, or the bulk, is measured on a sample of the rows.
-        size: the sketch holds `size²` float32 numbers, rounded up.
+        rep: an array or a memory map, or a function that returns a fresh iterator over the same
+            batches each time. Dicts of layers give a dict of fingerprints.
+        kernel, lam, normalize: as in `distance`. A median, or the bulk, is measured on a sample.
+        size: the sketch holds about `size²` float32 numbers for each `lam`.
         rank: the number of Nyström landmarks. Raise it for a small `lam` or lengthscale.
-        key: a JAX key or an integer seed; `jax.random.key(1)` and `1` are the same. Use one key
-            for all the fingerprints that you will compare.
+        key: a JAX key or an integer seed; `jax.random.key(1)` and `1` are the same.
         label: a name for the inputs. Fingerprints whose labels differ are never compared.
-        progress: show a bar for each pass.
         mesh: devices to share the rows among. With several processes, each passes the same `rep`.
     """
     kernel = Gaussian(1.0) if kernel is None else as_kernel(kernel)
@@ -288,18 +276,11 @@ def fingerprint_error(
     *,
     relative: bool = False,
 ) -> Float[Array, "*L M N"]:
-    """How far distances between fingerprints may lie from the exact ones on the same rows.
+    """How far each distance between two fingerprints, or lists of them, may lie from the exact one.
 
-    It is three standard errors of the sketch, plus an estimate of what the Nyström step misses,
-    extrapolated from what the later half of the landmarks changed. It errs on the large side, but
-    is not a proven bound. It leaves out the sampling of inputs, which `diagnose` measures.
-
-    Args:
-        fps, others: two fingerprints, as for `distance`; or one or two lists, as for `pairwise`.
-        relative: give the errors of relative distances.
-
-    Returns:
-        Absolute errors, shaped like the distances.
+    It is three standard errors of the sketch, plus what the Nyström step misses, extrapolated from
+    the later half of the landmarks. It errs on the large side, but is no proven bound, and leaves
+    out the sampling of inputs, which `diagnose` measures.
     """
     if isinstance(fps, Fingerprint) and isinstance(others, Fingerprint):
         return fingerprint_error([fps], [others], relative=relative)[..., 0, 0]
