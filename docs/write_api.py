@@ -48,7 +48,8 @@ def prose(owner: Any) -> str:
         if match[1] == "Returns":
             return f"Returns: {' '.join(items)}"
         entries = (re.sub(r"^([\w, *]+): ", r"- `\1`: ", item) for item in items)
-        return "\n".join([*[f"{match[1]}:\n"] * (match[1] != "Args"), *entries])
+        heading = [] if match[1] == "Args" else [f"{match[1]}:\n"]
+        return "\n".join([*heading, *entries])
 
     sections = r"(?m)^(Args|Attributes|Returns|Raises|Warns):((?:\n {4}.*)+)"
     return re.sub(sections, section, inspect.cleandoc(owner.__doc__))

@@ -97,23 +97,16 @@ def pairwise(
     progress: bool = False,
     mesh: Mesh | None = None,
 ) -> Float[Array, "... m k"]:
-    """`distance` between all pairs, factoring each representation once.
+    """`distance` between all pairs, factoring each representation once: (M, N), or (L, M, N).
 
     On accelerators, method="auto" uses batched eigen-solves, except on a TPU above 256 rows and in
-    float32 at a `lam` below 1e-3. Arguments not listed here are those of `distance`.
+    float32 at a `lam` below 1e-3.
 
     Args:
-        reps: M representations of the same inputs, of any widths: a list, a dictionary's values,
-            or a stack of shape (M, n, ...). Any may be a `Reference`. Or M fingerprints.
-        others: N more, to compare `reps` with. By default, `reps` themselves.
-        memory_limit: bytes to work in, beyond the inputs; by default half the device's memory.
-            Embeddings that do not fit are computed again when needed.
-        progress: show a progress bar.
-        mesh: divide the representations, and then the pairs, among these devices. On the route of
-            `tol`, divide the tiles.
-
-    Returns:
-        Shape (M, N), or (L, M, N) for `lam` of shape (L,).
+        reps, others: M and N representations, in a list, a dict or a stack. `others` is `reps` by
+            default.
+        memory_limit: by default half the device's memory. What does not fit is computed again.
+        mesh: devices to divide the representations and then the pairs among, or the tiles of `tol`.
     """
     options: dict[str, Any] = dict(
         kernel=kernel, lam=lam, normalize=normalize, method=method, mask=mask, filter=filter,

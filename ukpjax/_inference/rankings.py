@@ -18,7 +18,7 @@ _SHOWN = 10
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ranking:
-    """What `ranking` returns. It prints as a short report.
+    """What `ranking` returns.
 
     Attributes:
         order: the keys or positions of `reps`, nearest first, by mean rank over resolved settings.

@@ -16,7 +16,7 @@ Matrix = Float[np.ndarray, "... m k"]
 
 @dataclasses.dataclass(frozen=True)
 class Diagnosis:
-    """What `diagnose` returns. It prints as a short report.
+    """What `diagnose` returns.
 
     Attributes:
         distance, standard_error: the estimate, and its spread over samples of as many `rows`.
@@ -41,7 +41,7 @@ class Diagnosis:
 
     @property
     def corrected(self) -> float:
-        """The estimate of the large-sample distance, on which `interval` is centred."""
+        """The large-sample estimate, on which `interval` is centred."""
         return self.distance - self.bias
 
     def __str__(self) -> str:

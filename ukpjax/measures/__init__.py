@@ -143,8 +143,7 @@ def distance_correlation(
 ) -> Float[Array, ""]:
     """Distance correlation (Székely et al. 2007): the root of CKA with the kernel `−‖x − y‖`.
 
-    It nears 1 for any two wide representations of few rows. `unbiased` does not: it is the root of
-    the bias-corrected square (Székely and Rizzo 2014), with that square's sign, and needs 4 rows.
+    `unbiased` gives the signed root of the bias-corrected square (Székely and Rizzo 2014).
     """
     return _one("distance_correlation", a, b, mask, unbiased=unbiased)
 

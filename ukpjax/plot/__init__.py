@@ -1,6 +1,6 @@
 """Figures, with matplotlib (the `plot` extra).
 
-Every function draws on `ax`, or on a new figure if there is none, and returns the axes.
+Every function draws on `ax`, or on a new figure, and returns the axes.
 `names` label the rows of a result and `other_names` its columns; a dict gives its keys. `label`
 says what was measured, and `relative` whether with `relative=True`.
 """

@@ -25,7 +25,7 @@ def heatmap(
     relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Colour the (M, M) result of `pairwise(reps)`. Up to M = 12, each cell shows its value."""
+    """Colour the (M, M) result of `pairwise(reps)`."""
     matrix = _square(distances)
     ticks = labels(names, len(matrix))
     ax = _colour_cells(matrix, ticks, ticks, _label(label, relative), ax)
@@ -73,10 +73,9 @@ def layer_curves(
     label: str | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw `intervals(layers, others)` at one λ: a banded curve of estimates for each of `others`.
+    """Draw `intervals(layers, others)`: a banded curve for each of `others`, hollow if not sound.
 
-    A hollow dot marks an interval that is not sound. `matched` draws one curve instead, of each
-    layer against the other at the same depth. `models` are as in `layers`.
+    `matched` draws one curve instead, of layers at equal depths. `models` are as in `layers`.
     """
     if not isinstance(found, Intervals):
         raise TypeError(f"`found` is a {type(found).__name__}. Pass what `intervals` returns.")
@@ -136,9 +135,7 @@ def model_map(
 ) -> Axes:
     """Place the result of `pairwise(reps)` in the plane by classical multidimensional scaling.
 
-    UKP is a Euclidean distance between smoothers (if relative, only roughly), so this is their
-    principal component analysis: trust it as far as the axes' shares add up to 100%. `groups`, one
-    for each representation, set colours and markers.
+    Trust it as far as the axes' shares add up to 100%. `groups` set colours and markers.
     """
     m = len(matrix := _metric(distances))
     centre = np.eye(m) - 1 / m
@@ -179,10 +176,7 @@ def against_lam(
     relative: bool = False,
     ax: Axes | None = None,
 ) -> Axes:
-    """Draw distance against λ on logarithmic axes: a curve for each pair, named if at most 10.
-
-    `distances` are those of `distance` or `pairwise` on the grid `lam`: (L,) or (L, M, N).
-    """
+    """Draw each pair's distance against λ, from `distance` or `pairwise` on the grid `lam`."""
     grid, values = np.asarray(lam, float), np.asarray(distances, float)
     if grid.ndim != 1 or values.shape[:1] != grid.shape or values.ndim not in (1, 3):
         raise ValueError(

@@ -15,10 +15,9 @@ _MOST_LEVELS = 30
 
 
 def effect(model: Model, column: str | int, *, ax: Axes | None = None) -> Axes:
-    """`model.effect(column)`: the average prediction as a column varies, with its 95% band.
+    """`model.effect(column)`, with its 95% band.
 
-    A category gets a point and a bar for each level; of more than 30, for the 15 lowest and the 15
-    highest. Several outputs get a colour each.
+    Of a category with more than 30 levels, it shows the 15 lowest and the 15 highest.
     """
     values, mean, std = model.effect(column)
     place, count = model.schema.place(column), len(values)

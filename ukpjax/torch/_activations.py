@@ -63,10 +63,7 @@ def activations(
 def stream(
     model: nn.Module, loader: Any, *, layer: str | None = None, layers: Any = None, **options: Any
 ) -> Callable[[], Iterator[Any]]:
-    """Rows for `ukpjax.fingerprint`, a batch at a time: an array of `layer`, or a dict of `layers`.
-
-    The model runs again on each pass. `options` are the other arguments of `activations`.
-    """
+    """`activations` by batches, for `fingerprint`: an array of `layer`, or a dict of `layers`."""
     if (names := layer if layers is None else layers) is None or None not in (layer, layers):
         raise TypeError("Pass either `layer` or `layers`.")
     if isinstance(loader, Iterator):
