@@ -1,5 +1,7 @@
 """Positive definite kernels, each as an equinox Module and as a pure function."""
 
+# ruff: noqa: F401
+
 from ukpjax.kernels._additive import Additive, SmoothAdditive
 from ukpjax.kernels._base import Constant, Kernel, Product, Sum
 from ukpjax.kernels._composition import Columns, Dictionary, Warped
@@ -36,44 +38,4 @@ from ukpjax.kernels._stationary import (
     Triangular,
 )
 
-__all__ = [
-    "Additive",
-    "Columns",
-    "Constant",
-    "Dictionary",
-    "Gaussian",
-    "Kernel",
-    "Laplace",
-    "Linear",
-    "LocallyPeriodic",
-    "Matern12",
-    "Matern32",
-    "Matern52",
-    "Measured",
-    "Periodic",
-    "Polynomial",
-    "Product",
-    "Projected",
-    "RationalQuadratic",
-    "SmoothAdditive",
-    "Sum",
-    "Triangular",
-    "Warped",
-    "constant",
-    "default_dictionary",
-    "freeze",
-    "gaussian",
-    "laplace",
-    "linear",
-    "locally_periodic",
-    "matern12",
-    "matern32",
-    "matern52",
-    "parabola",
-    "periodic",
-    "polynomial",
-    "rational_quadratic",
-    "squared_distances",
-    "trainable",
-    "triangular",
-]
+__all__ = [name for name in dir() if not name.startswith("_")]

@@ -21,14 +21,15 @@ from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import (
     Frozen,
     for_evaluation,
-    from_log,
     parameter_name,
+    positive,
     rescaled,
     to_log,
     unfrozen,
 )
 
 PER_COLUMN = ("lengthscale", "period", "decay")  # Parameters that may have an entry for each.
+_KNOWN = "_evaluate", "_evaluate_diagonal", "_shiftable", "_in_units", "_derivatives"
 _SHOWN = 16  # Entries of a parameter that are printed.
 
 
@@ -40,6 +41,7 @@ class Kernel(Pytree):
     """
 
     _derivatives: ClassVar[float] = math.inf  # The most that it has in each argument, if known.
+    _has_units: ClassVar[bool] = False  # Whether it always states something in the data's units.
 
     @abc.abstractmethod
     def gram(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
@@ -100,20 +102,16 @@ class Kernel(Pytree):
 
     def _with(self, change: Callable[["Kernel"], "Kernel"]) -> "Kernel":
         """Itself, with `change` applied to the kernels that it is made of."""
-        return jax.tree.map(
-            lambda part: change(part) if isinstance(part, Kernel) else part,
-            self,
-            is_leaf=lambda part: part is not self and isinstance(part, Kernel),
-        )
+        parts, structure = _opened(self)
+        return structure.unflatten(change(a) if isinstance(a, Kernel) else a for a in parts)
 
     def _for_rows(self, x: Any) -> "Kernel":
         """Itself, ready for the user's `x` once that has become a float matrix."""
         return self
 
     def _states_units(self) -> bool:
-        """Whether it is the user's own, or holds a length that is frozen."""
-        lengths = [vars(self).get(f"log_{name}") for name in PER_COLUMN]
-        return not is_built_in(self) or any(isinstance(leaf, Frozen) for leaf in lengths)
+        frozen = any(isinstance(vars(self).get(f"log_{name}"), Frozen) for name in PER_COLUMN)
+        return self._has_units or frozen or not is_built_in(self)
 
     def _in_units(self, scale: Float[AnyArray, " d"]) -> "Kernel":
         """The kernel whose value at `x` is this one's at `x / scale`."""
@@ -121,26 +119,28 @@ class Kernel(Pytree):
 
     def _free_numbers(self, n: Any) -> Any:
         """How many parameters a description of it must give, for `n` rows."""
-        inner = sum(part._free_numbers(n) for part in _parts(self) if isinstance(part, Kernel))
-        return inner + sum(part.size for part in _parts(self) if eqx.is_inexact_array(part))
+        own = sum(part.size for part in _opened(self)[0] if eqx.is_inexact_array(part))
+        return own + sum(part._free_numbers(n) for part in _inner(self))
 
     def _prior_nats(self) -> Any:
         """The penalty that keeps its parameters from fitting noise. Most kernels need none."""
-        return sum(part._prior_nats() for part in _parts(self) if isinstance(part, Kernel))
+        return sum(part._prior_nats() for part in _inner(self))
 
 
-def _parts(kernel: Kernel) -> list[Any]:
-    """Its own leaves, and the kernels in it."""
-    return jax.tree.leaves(
-        kernel, is_leaf=lambda a: a is not kernel and isinstance(a, Kernel | Frozen)
-    )
+def _opened(kernel: Kernel) -> tuple[list[Any], Any]:
+    """Its own leaves and the kernels in it, and the structure that holds them."""
+    return jax.tree.flatten(kernel, lambda a: a is not kernel and isinstance(a, Kernel | Frozen))
+
+
+def _inner(kernel: Kernel) -> list[Kernel]:
+    return [part for part in _opened(kernel)[0] if isinstance(part, Kernel)]
 
 
 def within(kernel: Kernel) -> Iterator[Kernel]:
     """It, and every kernel in it at any depth."""
     yield kernel
-    for part in _parts(kernel):
-        yield from within(part) if isinstance(part, Kernel) else ()
+    for part in _inner(kernel):
+        yield from within(part)
 
 
 def is_built_in(kernel: Kernel) -> bool:
@@ -167,13 +167,7 @@ class SharingKernel(Kernel):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if cls.gram is not SharingKernel.gram:  # What is known of the parent no longer holds.
-            for name in (
-                "_evaluate",
-                "_evaluate_diagonal",
-                "_shiftable",
-                "_in_units",
-                "_derivatives",
-            ):
+            for name in _KNOWN:
                 setattr(cls, name, vars(Kernel)[name])
 
     def gram(self, x: Float[Array, "n d"], y: Float[Array, "m d"]) -> Float[Array, "n m"]:
@@ -197,9 +191,7 @@ def checked_pair(x: Any, y: Any, kernel: Kernel) -> tuple[AnyArray, AnyArray | N
     u = as_rows(x, "x")
     v = u if y is None or y is x else as_rows(y, "y")
     if u.shape[1] != v.shape[1]:
-        raise ValueError(
-            f"`x` and `y` need the same columns, but have shapes {u.shape}, {v.shape}."
-        )
+        raise ValueError(f"`x` and `y` need the same columns, not shapes {u.shape}, {v.shape}.")
     on_host = all(isinstance(rows, np.ndarray) and rows.dtype == np.float64 for rows in (u, v))
     centre = v.mean(axis=0) * kernel._shiftable(v.shape[1]) if on_host and len(v) else None
     if v is u:
@@ -247,13 +239,10 @@ class Constant(SharingKernel):
     """`k(x, y) = value`. `2.0 * k` is `Constant(2.0) * k`."""
 
     log_value: Any
+    value = positive("value")
 
     def __init__(self, value: ArrayLike = 1.0) -> None:
         self.log_value = to_log(value, "value", per_column=False)
-
-    @property
-    def value(self) -> Float[Array, ""]:
-        return from_log(self.log_value)
 
     def _evaluate(self, pairs: Pairs) -> Array:
         return jnp.broadcast_to(self.value, (len(pairs.x), len(pairs.other)))
@@ -268,7 +257,11 @@ class Combination(SharingKernel):
     terms: tuple[Kernel, ...]
 
     def __init__(self, terms: Sequence[Kernel]) -> None:
-        self.terms = as_terms(terms)
+        if callable(terms):
+            raise TypeError("`terms` is a single kernel. Pass a list of kernels.")
+        self.terms = tuple(map(as_kernel, terms))
+        if not self.terms:
+            raise ValueError("`terms` is empty. Pass at least one kernel.")
 
     @abc.abstractmethod
     def _combine(self, values: list[Array]) -> Array: ...
@@ -313,13 +306,9 @@ def factor_text(kernel: Kernel, names: Sequence[str] | None) -> str:
 
 
 def _operands(kind: type[Combination], *operands: Any) -> tuple[Kernel, ...]:
-    terms: list[Kernel] = []
-    for operand in operands:
-        if type(operand) is kind:  # A subclass may have a `gram` of its own.
-            terms.extend(operand.terms)
-        else:
-            terms.append(as_kernel(operand) if callable(operand) else Constant(operand))
-    return tuple(terms)
+    # A subclass of `kind` stays whole, since it may have a `gram` of its own.
+    terms = [k for own in operands for k in (own.terms if type(own) is kind else [own])]
+    return tuple(as_kernel(term) if callable(term) else Constant(term) for term in terms)
 
 
 class FunctionKernel(Kernel):
@@ -350,13 +339,3 @@ def as_kernel(kernel: Any) -> Kernel:
             "function of two matrices that returns their Gram matrix."
         )
     return FunctionKernel(kernel)
-
-
-def as_terms(terms: Sequence[Kernel]) -> tuple[Kernel, ...]:
-    """A sequence of at least one kernel."""
-    if callable(terms):
-        raise TypeError("`terms` is a single kernel. Pass a list of kernels.")
-    kernels = tuple(as_kernel(term) for term in terms)
-    if not kernels:
-        raise ValueError("`terms` is empty. Pass at least one kernel.")
-    return kernels

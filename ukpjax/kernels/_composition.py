@@ -17,14 +17,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._door import as_floats, is_concrete
 from ukpjax._linalg.devices import by_platform
 from ukpjax._pytrees import Stored
-from ukpjax.kernels._base import (
-    Combination,
-    Kernel,
-    SharingKernel,
-    as_kernel,
-    factor_text,
-    number_text,
-)
+from ukpjax.kernels._base import Combination, Kernel, SharingKernel, as_kernel, factor_text
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._parameters import Frozen, stored, unfrozen
 
@@ -83,6 +76,7 @@ class Warped(SharingKernel, Stored):
     kernel: Kernel
     network: Callable[[Array], Array]
     _shape: tuple[int, ...] | None = eqx.field(static=True, default=None)  # That of a row.
+    _has_units, _in_units = True, Kernel._in_units
 
     def __init__(self, kernel: Kernel, network: Callable[[Array], Array]) -> None:
         if not callable(network):
@@ -122,11 +116,6 @@ class Warped(SharingKernel, Stored):
             return jnp.where(exact.all(axis=1, keepdims=True), out, jnp.nan)
         raise errors[0]
 
-    def _states_units(self) -> bool:
-        return True
-
-    _in_units = Kernel._in_units
-
     def _evaluate(self, pairs: Pairs) -> Array:
         return self.kernel._evaluate(pairs.map(self._features_of))
 
@@ -154,9 +143,7 @@ class Dictionary(Combination):
         count = len(self.terms)
         weights = np.full(count, count**-0.5) if theta is None else stored(theta, "theta")
         if weights.shape != (count,):
-            raise ValueError(
-                f"`theta` has shape {weights.shape}. Pass one entry per term: {count}."
-            )
+            raise ValueError(f"`theta` has shape {weights.shape}. Pass one per term: {count}.")
         if is_concrete(weights) and not np.isfinite(weights).all():
             raise ValueError(f"`theta` must be finite, but is {weights}.")
         self.raw_theta = weights
@@ -170,15 +157,11 @@ class Dictionary(Combination):
         theta = np.asarray(self.theta)
         used = theta.reshape(-1, len(self.terms)).any(axis=0)  # By any member of a stack.
         kept = np.flatnonzero(used) if used.any() else np.array([0])
-        weights = theta[..., kept].astype(np.float64)
-        return eqx.tree_at(  # A subclass keeps its type, and so its `gram`.
-            lambda k: (k.terms, k.raw_theta),
-            self,
-            (
-                tuple(self.terms[i] for i in kept),
-                Frozen(weights) if isinstance(self.raw_theta, Frozen) else weights,
-            ),
-        )
+        weights: Any = theta[..., kept].astype(np.float64)
+        weights = Frozen(weights) if isinstance(self.raw_theta, Frozen) else weights
+        terms = tuple(self.terms[i] for i in kept)
+        # A subclass keeps its type, and so its `gram`.
+        return eqx.tree_at(lambda k: (k.terms, k.raw_theta), self, (terms, weights))
 
     def _combine(self, values: list[Array]) -> Array:
         pairs = zip(self.theta, values, strict=True)
@@ -213,6 +196,6 @@ class Dictionary(Combination):
             return f"Dictionary({kinds}), stacked in shape {self.theta.shape[:-1]}"
         kept = self.pruned()
         return " + ".join(
-            f"{number_text(weight**2)} * {factor_text(term, names)}"
+            f"{weight**2:.3g} * {factor_text(term, names)}"
             for weight, term in zip(kept.theta, kept.terms, strict=True)
         )

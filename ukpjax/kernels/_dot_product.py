@@ -10,7 +10,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._door import check_count, is_concrete
 from ukpjax.kernels._base import SharingKernel
 from ukpjax.kernels._pairs import Pairs
-from ukpjax.kernels._parameters import from_log, stored, to_log, unfrozen
+from ukpjax.kernels._parameters import positive, stored, to_log, unfrozen
 from ukpjax.kernels._stationary import per_column
 
 
@@ -24,13 +24,10 @@ class Linear(SharingKernel):
     """`x·y`. It has no parameter unless given a `lengthscale`, which divides each column."""
 
     log_lengthscale: Any
+    lengthscale = positive("lengthscale")
 
     def __init__(self, lengthscale: ArrayLike | None = None) -> None:
         self.log_lengthscale = None if lengthscale is None else to_log(lengthscale, "lengthscale")
-
-    @property
-    def lengthscale(self) -> Float[Array, "..."] | None:
-        return None if self.log_lengthscale is None else from_log(self.log_lengthscale)
 
     def _features(self, x: Float[Array, "n d"]) -> Float[Array, "n d"]:
         """Rows whose dot products are the kernel."""
@@ -48,6 +45,7 @@ class Polynomial(SharingKernel):
     log_lengthscale: Any
     raw_offset: Any  # Its square is the offset.
     degree: int = eqx.field(static=True)
+    lengthscale = positive("lengthscale")
 
     def __init__(
         self, degree: int = 2, offset: ArrayLike = 1.0, lengthscale: ArrayLike = 1.0
@@ -59,10 +57,6 @@ class Polynomial(SharingKernel):
         self.log_lengthscale = to_log(lengthscale, "lengthscale")
         self.raw_offset = np.asarray(np.sqrt(value)) if is_concrete(value) else jnp.sqrt(value)
         self.degree = int(degree)
-
-    @property
-    def lengthscale(self) -> Float[Array, "..."]:
-        return from_log(self.log_lengthscale)
 
     @property
     def offset(self) -> Float[Array, ""]:

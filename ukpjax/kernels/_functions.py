@@ -8,10 +8,8 @@ from typing import Any, ParamSpec, Protocol
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._door import AnyArray
-from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import _dot_product, _stationary
-from ukpjax.kernels._base import Constant, Kernel, checked_pair, common_pairs
+from ukpjax.kernels._base import Constant, Kernel
 from ukpjax.kernels._pairs import Pairs
 
 Gram = Float[Array, "n m"]
@@ -58,6 +56,11 @@ class _Parabola(_stationary.Stationary):
         return jnp.maximum(0, 1 - _stationary.scaled_squared(pairs, self.lengthscale))
 
 
+class _Squared(_stationary.Stationary):
+    def _evaluate(self, pairs: Pairs) -> Gram:
+        return pairs.squared
+
+
 def parabola(x: ArrayLike, y: ArrayLike | None = None, *, lengthscale: ArrayLike = 1.0) -> Gram:
     """`max(0, 1 − r²)`, which the MDL paper calls triangular. It is **not positive definite**.
 
@@ -71,9 +74,4 @@ def squared_distances(x: ArrayLike, y: ArrayLike | None = None) -> Gram:
 
     It is never negative, is 0 for equal rows, and loses no digits to an offset in the data.
     """
-    return _squared_distances(*checked_pair(x, y, Constant()))
-
-
-@compiled
-def _squared_distances(x: AnyArray, y: AnyArray | None) -> Gram:
-    return common_pairs(x, y).squared
+    return _Squared()(x, y)

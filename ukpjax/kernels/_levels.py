@@ -64,10 +64,7 @@ class OneHot(SharingKernel):
 
     def _opened(self, pairs: Pairs) -> tuple[Any, Pairs]:
         width = pairs.x.shape[1]
-        if type(self.kernel) in (
-            Additive,
-            SmoothAdditive,
-        ):  # These tell any number of levels apart.
+        if type(self.kernel) in (Additive, SmoothAdditive):  # These tell all levels apart.
             spacing = jnp.where(self.levels.categorical(width, jnp), _APART, 1)
             return self.kernel, pairs.map(lambda rows: rows * spacing[None].astype(rows.dtype))
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 from ukpjax._door import as_rows, is_concrete
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels._base import Kernel, SharingKernel, as_kernel, factor_text, is_built_in, within
-from ukpjax.kernels._pairs import Pairs
+from ukpjax.kernels._pairs import Pairs, subtracted
 from ukpjax.kernels._parameters import for_evaluation
 
 Function = Callable[[Array], Array]
@@ -39,6 +39,7 @@ class Measured(SharingKernel):
 
     kernel: Kernel
     operators: tuple[Operator, ...]
+    _has_units, _in_units = True, Kernel._in_units
 
     def __init__(self, kernel: Kernel, operators: Sequence[Operator]) -> None:
         if callable(operators) or not len(operators) or not all(map(callable, operators)):
@@ -51,9 +52,7 @@ class Measured(SharingKernel):
             with jax.default_matmul_precision("highest"):
                 own = jnp.asarray(operator(f, point), row.dtype)
             if own.size != 1:
-                raise ValueError(
-                    f"`operators[{i}]` gives shape {own.shape}. Pass one for each entry."
-                )
+                raise ValueError(f"`operators[{i}]` gives shape {own.shape}. Split it in scalars.")
             value = jnp.where(row[-1] == i, own.reshape(()), value)
         return value
 
@@ -63,7 +62,6 @@ class Measured(SharingKernel):
             return jax.vmap(jax.vmap(self._between, (None, 0)), (0, None))(pairs.x, pairs.other)
         left = jax.vmap(partial(self._coefficients, order))(pairs.x)
         right = left if pairs.y is None else jax.vmap(partial(self._coefficients, order))(pairs.y)
-
         points = pairs.other[:, :-1]
 
         def half(a: Array) -> Array:
@@ -86,9 +84,8 @@ class Measured(SharingKernel):
             return total
 
         zeros = [jnp.zeros((len(row) - 1,) * k, row.dtype) for k in range(order + 1)]
-        zero, found = jax.value_and_grad(lambda t: self._measure(partial(polynomial, t), row))(
-            zeros
-        )
+        slopes = jax.value_and_grad(lambda t: self._measure(partial(polynomial, t), row))
+        zero, found = slopes(zeros)
         return [found[0] + zero, *found[1:]]  # That is NaN where the index is no operator's.
 
     def _reach(self, x: Any) -> tuple[int, bool]:
@@ -137,11 +134,6 @@ class Measured(SharingKernel):
             raise ValueError(f"`kernel` is not smooth enough for `operators`. {_ROUGH}")
         return self
 
-    def _states_units(self) -> bool:
-        return True
-
-    _in_units = Kernel._in_units
-
     def formula(self, names: Sequence[str] | None = None) -> str:
         return f"Measured({factor_text(self.kernel, names and names[:-1])})"
 
@@ -186,9 +178,8 @@ def _faults(kernel: Measured, here: Array, near: Array) -> tuple[Array, Array]:
     if all(map(is_built_in, within(kernel.kernel))):
         return curved, jnp.zeros_like(curved)
     # Nothing is known of this kernel, but a measurement that exists is continuous.
-    own, across = map(
-        jnp.diag, jnp.split(kernel._evaluate(Pairs(jnp.vstack([here, near]), here)), 2)
-    )
+    both = kernel._evaluate(Pairs(jnp.vstack([here, near]), here))
+    own, across = map(jnp.diag, jnp.split(both, 2))
     return curved, ~(jnp.abs(own - across) <= 0.2 * own + 1e-6 * own.max())
 
 
@@ -200,11 +191,8 @@ class _Pairs(Pairs):
 
     @property
     def squared(self) -> Any:
-        if self.x.shape[1] > 4:
-            return super().squared
-        return sum(
-            jnp.square(u[:, None] - v[None]) for u, v in zip(self.x.T, self.other.T, strict=True)
-        )
+        wide = self.x.shape[1] > 4
+        return super().squared if wide else subtracted(jnp.subtract, self.x.T, self.other.T)
 
 
 def is_measured(kernel: Kernel) -> bool:

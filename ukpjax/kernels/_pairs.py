@@ -14,6 +14,8 @@ from ukpjax._linalg.batching import batch_size
 from ukpjax._linalg.devices import by_platform
 from ukpjax._linalg.products import diagonal, matmul, unfused
 
+Rows = Float[Array, "_ d"]
+
 _NARROW = 4  # Up to this width, subtracting is as fast as a product, and does not cancel.
 _SUBTRACTED = 32  # Up to this width, float32 subtracts even though that is slower.
 _UNROLLED = 16  # Terms of the L1 distance that are added in one pass over memory.
@@ -25,9 +27,7 @@ class Pairs:
     `y` is None where the rows are paired with themselves. `centred` rows have no offset to remove.
     """
 
-    def __init__(
-        self, x: Float[Array, "n d"], y: Float[Array, "m d"] | None, centred: bool = False
-    ) -> None:
+    def __init__(self, x: Rows, y: Rows | None, centred: bool = False) -> None:
         self.x, self.y, self.centred = x, y, centred
         self.other = x if y is None else y
         self._subsets: dict[tuple[int, ...], Pairs] = {}
@@ -71,7 +71,9 @@ class Pairs:
             # The product cancels least about the mean.
             mean = lax.stop_gradient(pairs.other.mean(axis=0, keepdims=True))
             pairs = pairs.map(lambda rows: rows - mean)
-        return _squared(pairs.x, pairs.y)
+        # A product loses rows that are near each other and far from the mean, as in clusters. That
+        # can leave a Gram matrix indefinite, which a solve cannot bear but a training step can.
+        return _squared(pairs.x, pairs.y, _SUBTRACTED if pairs.x.dtype == np.float32 else _NARROW)
 
     @cached_property
     def manhattan(self) -> Float[Array, "n m"]:
@@ -103,7 +105,7 @@ def _manhattan(x: Array, y: Array | None) -> Array:
 
 
 @_manhattan.defjvp
-def _manhattan_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+def _manhattan_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # Taken a row at a time, the backward pass only adds up arrays of the rows' own shape. A CPU
     # fuses that, and not a sum along an axis. The slope at a tie is 0.
     def moving(still: Array, rows: Array, slopes: Array) -> Array:
@@ -114,9 +116,7 @@ def _manhattan_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple
             return (jnp.sign(gap(rows, row[:, None])) * slopes).sum(axis=0)
 
         return by_platform(
-            cpu=lambda: lax.scan(lambda _, r: (None, from_row(r)), None, still, unroll=_UNROLLED)[
-                1
-            ],
+            cpu=lambda: lax.scan(lambda c, r: (c, from_row(r)), None, still, unroll=_UNROLLED)[1],
             default=lambda: lax.map(from_row, still, batch_size=batch),
         )
 
@@ -126,26 +126,18 @@ def _manhattan_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple
     return _manhattan(x, y), lax.optimization_barrier(tangent)
 
 
-def _squared(x: Array, y: Array | None) -> Array:
-    # A product loses rows that are near each other and far from the mean, as in clustered tables.
-    # That can leave a Gram matrix indefinite, which a solve cannot bear but a training step can.
-    return _squared_up_to(x, y, _SUBTRACTED if x.dtype == np.float32 else _NARROW)
-
-
 @partial(jax.custom_jvp, nondiff_argnums=(2,))
-def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
+def _squared(x: Array, y: Array | None, widest: int) -> Array:
     other = x if y is None else y
     if x.shape[1] <= _NARROW:
-        return _subtracted(gap, x.T, other.T)
-    if x.shape[1] <= subtracted:
+        return subtracted(gap, x.T, other.T)
+    if x.shape[1] <= widest:
         # A loop keeps the sum apart from what follows it. Fused, the two are not vectorised.
-        half = -(-x.shape[1] // 2)
-        halves = [
-            jnp.pad(r.T, ((0, x.shape[1] % 2), (0, 0))).reshape(2, half, len(r)) for r in (x, other)
-        ]
+        half, odd = -(-x.shape[1] // 2), ((0, x.shape[1] % 2), (0, 0))
+        halves = [jnp.pad(rows.T, odd).reshape(2, half, len(rows)) for rows in (x, other)]
         zeros = _zeros(x, other)
         return lax.scan(
-            lambda total, part: (total + _subtracted(jnp.subtract, *part), None), zeros, halves
+            lambda total, part: (total + subtracted(jnp.subtract, *part), None), zeros, halves
         )[0]
     dots = matmul(x, other.T)
     if y is None:  # Norms read off the same product make the diagonal exactly zero.
@@ -159,15 +151,13 @@ def _squared_up_to(x: Array, y: Array | None, subtracted: int) -> Array:
     return jnp.where(out < 4 * jnp.finfo(out.dtype).eps * norms, zero, out)
 
 
-def _subtracted(minus: Any, columns: Array, others: Array) -> Any:
+def subtracted(minus: Any, columns: Array, others: Array) -> Any:
     pairs = zip(columns, others, strict=True)
     return sum(jnp.square(minus(u[:, None], v[None, :])) for u, v in pairs)
 
 
-@_squared_up_to.defjvp
-def _squared_jvp(
-    _: int, primals: tuple[Any, Any], tangents: tuple[Any, Any]
-) -> tuple[Array, Array]:
+@_squared.defjvp
+def _squared_jvp(_: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The derivative of the unclamped formula, so second derivatives are right at x = y. The extra
     # column turns the backward pass's row sums into part of the product.
     (x, y), (dx, dy) = primals, tangents
@@ -175,7 +165,7 @@ def _squared_jvp(
     v, dv = (u, du) if y is None else _squared_factors(y, dy)
     half = matmul(du, v.T)
     wide = y is None and x.shape[1] > 64  # Only then is a transpose cheaper than a product.
-    return _squared_up_to(x, y, _NARROW), half + (half.T if wide else matmul(u, dv.T))
+    return _squared(x, y, _NARROW), half + (half.T if wide else matmul(u, dv.T))
 
 
 def _squared_factors(x: Array, dx: Array) -> tuple[Array, Array]:

@@ -42,17 +42,19 @@ def to_log(value: Any, name: str, *, per_column: bool = True) -> Any:
         return jnp.log(jnp.where(array > 0, array, jnp.nan))
     check_positive(array, name)
     if np.abs(np.log(array)).max() > LOG_LIMIT:
-        raise ValueError(
-            f"`{name}` must lie between 1e-15 and 1e15, not {array}. Rescale the data."
-        )
+        raise ValueError(f"`{name}` must lie between 1e-15 and 1e15, not {array}. Change units.")
     return np.asarray(np.log(array))
 
 
 def from_log(leaf: Any) -> Any:
-    """The positive parameter that a leaf holds."""
     leaf = unfrozen(leaf)
     xp = jnp if isinstance(leaf, jax.Array) else np
-    return xp.exp(xp.clip(leaf, -LOG_LIMIT, LOG_LIMIT))
+    return None if leaf is None else xp.exp(xp.clip(leaf, -LOG_LIMIT, LOG_LIMIT))
+
+
+def positive(name: str) -> Any:
+    """The property that reads the field `log_<name>`, which may be None."""
+    return property(lambda kernel: from_log(getattr(kernel, f"log_{name}")))
 
 
 def rescaled(kernel: Tree, field: str, scale: Any) -> Tree:
@@ -123,8 +125,5 @@ def trainable(tree: Any) -> Any:
     Use it in your own loop when the optimiser moves parameters that have no gradient, as weight
     decay does.
     """
-    return jax.tree.map(
-        lambda leaf: Frozen(False) if _is_frozen(leaf) else eqx.is_inexact_array(leaf),
-        tree,
-        is_leaf=_is_frozen,
-    )
+    shut = jax.tree.map(lambda a: Frozen(False) if _is_frozen(a) else a, tree, is_leaf=_is_frozen)
+    return jax.tree.map(eqx.is_inexact_array, shut)

@@ -83,11 +83,7 @@ class Projected(SharingKernel):
     def _evaluate(self, pairs: Pairs) -> Array:
         return self.kernel._of_squared(self._scaled(pairs).squared)
 
-    def _evaluate_diagonal(self, x: Array) -> Array:
-        return jnp.ones(len(x), x.dtype)
-
-    def _shiftable(self, width: int) -> np.ndarray:
-        return np.ones(width, bool)
+    _evaluate_diagonal, _shiftable = Radial._evaluate_diagonal, Radial._shiftable
 
     def _prior_nats(self) -> Any:
         left = _PACE * unfrozen(self.raw_mixing)

@@ -1,7 +1,4 @@
-"""Kernels that depend on `x − y` alone. Each is 1 at `x = y`.
-
-In the formulas, `r` is the Euclidean distance after dividing each column by its lengthscale.
-"""
+"""Kernels of `x − y`. `r` is the Euclidean distance in units of the lengthscale."""
 
 import abc
 from typing import Any
@@ -15,7 +12,7 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax.kernels import _profiles
 from ukpjax.kernels._base import Kernel, SharingKernel
 from ukpjax.kernels._pairs import Pairs
-from ukpjax.kernels._parameters import Frozen, from_log, rescaled, to_log
+from ukpjax.kernels._parameters import Frozen, from_log, positive, rescaled, to_log
 
 
 def per_column(value: Array, name: str, pairs: Pairs) -> Float[Array, "1 _"]:
@@ -40,13 +37,10 @@ class Stationary(SharingKernel):
     """A kernel of `x − y` with a lengthscale: a scalar, or one per column."""
 
     log_lengthscale: Any
+    lengthscale = positive("lengthscale")
 
     def __init__(self, lengthscale: ArrayLike = 1.0) -> None:
         self.log_lengthscale = to_log(lengthscale, "lengthscale")
-
-    @property
-    def lengthscale(self) -> Float[Array, "..."]:
-        return from_log(self.log_lengthscale)
 
     def _scaled(self, pairs: Pairs) -> Pairs:
         """The rows in units of the lengthscale."""
@@ -128,14 +122,11 @@ class RationalQuadratic(Radial):
     """`(1 + r²/2α)^−α`, with `r = ‖(x − y)/lengthscale‖₂`: a mixture of Gaussians."""
 
     log_alpha: Any
+    alpha = positive("alpha")
 
     def __init__(self, lengthscale: ArrayLike = 1.0, alpha: ArrayLike = 1.0) -> None:
         super().__init__(lengthscale)
         self.log_alpha = to_log(alpha, "alpha", per_column=False)
-
-    @property
-    def alpha(self) -> Float[Array, ""]:
-        return from_log(self.log_alpha)
 
     def _of_squared(self, t: Array) -> Array:
         return jnp.exp(-self.alpha * jnp.log1p(t * (0.5 / self.alpha)))
@@ -159,14 +150,12 @@ class Periodic(Stationary):
     """
 
     log_period: Any
+    period = positive("period")
+    _has_units = True
 
     def __init__(self, lengthscale: ArrayLike = 1.0, period: ArrayLike = 1.0) -> None:
         super().__init__(lengthscale)
         self.log_period = to_log(period, "period")
-
-    @property
-    def period(self) -> Float[Array, "..."]:
-        return from_log(self.log_period)
 
     def _on_circle(self, pairs: Pairs) -> Array:
         """Squared chord lengths once each column is wound round a circle: one matrix product."""
@@ -181,9 +170,6 @@ class Periodic(Stationary):
 
     def _evaluate(self, pairs: Pairs) -> Array:
         return jnp.exp(-0.5 * self._on_circle(pairs))
-
-    def _states_units(self) -> bool:
-        return True
 
     def _in_units(self, scale: Any) -> Kernel:
         return rescaled(self, "log_period", scale)

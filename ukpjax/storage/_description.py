@@ -82,9 +82,7 @@ class Writer:
 
     def _array(self, node: Any, path: str) -> dict[str, str]:
         if not is_concrete(node):
-            raise TypeError(
-                f"`obj` is traced, or spread over processes, at {path}. Save outside jit."
-            )
+            raise TypeError(f"`obj` is traced or spans processes at {path}. Save outside jit.")
         kind = "jax" if isinstance(node, jax.Array) else "numpy"
         entry = {"array": path, "kind": "scalar" if isinstance(node, np.generic) else kind}
         if isinstance(node, jax.Array) and jnp.issubdtype(node.dtype, jax.dtypes.prng_key):

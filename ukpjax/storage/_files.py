@@ -19,6 +19,7 @@ from ukpjax.storage._writing import replacing
 FORMAT = 3
 _KEY = "ukpjax"
 _DEPTH = 256  # of brackets in the description, where a list or an object takes two
+_TOO_DEEP = f"is nested past the limit of {_DEPTH} brackets"
 
 PathLike = str | os.PathLike[str]
 
@@ -26,35 +27,26 @@ PathLike = str | os.PathLike[str]
 def save(path: PathLike, obj: Any, *, metadata: dict[str, Any] | None = None) -> None:
     """Write a fingerprint, a kernel or a fitted model, or lists and dicts of them.
 
-    The file is safetensors and holds no code. It replaces an earlier one in a single step, so a
-    save that fails or is killed leaves that one whole.
-
-    Args:
-        path: where to write. No suffix is added.
-        obj: what to write. Your own Modules within it are saved with their arrays; your
-            functions only by name.
-        metadata: anything JSON can hold, such as column names, for `read_metadata`.
+    The file is safetensors and holds no code: your own Modules are saved with their arrays, and
+    your functions by name. It replaces an earlier one in a single step. A fitted model holds its
+    training rows. `metadata` is any dict that JSON can hold, for `read_metadata`.
     """
     if os.path.exists(path) and not os.path.isfile(path):
         raise ValueError(f"`path` is {path}, which is a folder or a device. Name a file.")
-    if not isinstance(metadata, dict | None):
-        raise TypeError(f"`metadata` must be a dict, but is a {type(metadata).__name__}.")
     writer = Writer()
     try:
         header = {
             "format": FORMAT,
             "value": writer.describe(obj),
             "template": {name: len(namesakes) for name, namesakes in writer.code.items()},
-            "metadata": _plain(metadata or {}),
+            "metadata": _plain({} if metadata is None else metadata),
         }
         header["crc32"] = _checksum(header, writer.tensors)
         too_deep = _is_too_deep(text := json.dumps(header))
     except RecursionError:
         too_deep = True
     if too_deep:
-        raise ValueError(
-            f"`obj` or `metadata` holds itself, or is nested past the limit of {_DEPTH} brackets."
-        )
+        raise ValueError(f"`obj` or `metadata` holds itself, or {_TOO_DEEP}.")
     with replacing(path) as file:
         file.write(safetensors.numpy.save(writer.tensors, {_KEY: text}))
 
@@ -63,16 +55,11 @@ def load(path: PathLike, *, template: Any = None) -> Any:
     """Read what `save` wrote. Nothing that the file names is imported or run.
 
     Arrays keep their type and every bit. In JAX's 32-bit mode, float64 ones come back in NumPy.
-
-    Args:
-        path: the file.
-        template: needed only if the saved kernel holds a Module or function of your own: a kernel
-            built the same way, to supply that code. All parameters come from the file. For a
-            fitted model or a fingerprint, the kernel alone is enough.
+    If a kernel in the file holds a Module or function of your own, pass as `template` a kernel
+    built the same way, to supply that code. All parameters come from the file.
 
     Raises:
-        ValueError: if the file is damaged, foreign or newer than this version, or if `template`
-            lacks code that it needs.
+        ValueError: if the file is damaged, foreign or too new, or `template` lacks code for it.
     """
     header, tensors = _read(path)
     try:
@@ -80,9 +67,7 @@ def load(path: PathLike, *, template: Any = None) -> Any:
     except TemplateError as error:
         raise ValueError(f"{path} {error}") from None
     except LookupError as error:
-        raise ValueError(
-            f"{path} holds {error}, which this version of ukpjax does not know. Upgrade ukpjax."
-        ) from None
+        raise ValueError(f"{path} holds {error}, which is unknown here. Upgrade ukpjax.") from None
     except ValueError as error:  # A `Reference` is factored anew, which this device may not hold.
         raise ValueError(f"{path} is damaged, or cannot be rebuilt here: {error}") from None
     except (TypeError, AttributeError) as error:
@@ -108,12 +93,13 @@ def _open(path: PathLike) -> Any:
     try:
         return safe_open(path, "numpy")
     except SafetensorError as error:
-        raise ValueError(
-            f"{path} is truncated or damaged, or was not written by `ukpjax.save` ({error})."
-        ) from None
+        fault = f"{path} is truncated or damaged, or was not written by `ukpjax.save` ({error})."
+        raise ValueError(fault) from None
 
 
-def _plain(metadata: dict[str, Any]) -> dict[str, Any]:
+def _plain(metadata: Any) -> dict[str, Any]:
+    if not isinstance(metadata, dict):
+        raise TypeError(f"`metadata` must be a dict, but is a {type(metadata).__name__}.")
     try:
         return json.loads(json.dumps(metadata, allow_nan=False))
     except (TypeError, ValueError) as error:
@@ -154,7 +140,7 @@ def _header(file: Any, path: PathLike) -> dict[str, Any]:
             "with `safetensors.numpy.load_file`."
         )
     if _is_too_deep(text):
-        raise ValueError(f"{path} is damaged, or is nested past the limit of {_DEPTH} brackets.")
+        raise ValueError(f"{path} is damaged, or {_TOO_DEEP}.")
     with contextlib.suppress(ValueError):
         match header := json.loads(text):
             case {"format": int()}:

@@ -1,7 +1,7 @@
 """The only classes and functions that a file can refer to without a template.
 
-The names, and the fields of the classes, are the file format. Code may move or be renamed, but a
-name here must keep its meaning.
+The names, and the fields of the classes, are the file format. A class may move, but one that is
+renamed must keep its old name here.
 """
 
 from typing import Any
@@ -25,62 +25,12 @@ from ukpjax.kernels._base import FunctionKernel
 from ukpjax.kernels._levels import Levels, OneHot
 from ukpjax.kernels._parameters import Frozen
 
-CLASSES: dict[str, type] = {
-    "Additive": kernels.Additive,
-    "Candidate": Candidate,
-    "Classifier": Classifier,
-    "Columns": kernels.Columns,
-    "Constant": kernels.Constant,
-    "Dictionary": kernels.Dictionary,
-    "Encoding": Encoding,
-    "Fingerprint": Fingerprint,
-    "FlowState": FlowState,
-    "Forecaster": Forecaster,
-    "Frozen": Frozen,
-    "FunctionKernel": FunctionKernel,
-    "Gaussian": kernels.Gaussian,
-    "KernelRidge": KernelRidge,
-    "Laplace": kernels.Laplace,
-    "Learned": Learned,
-    "Levels": Levels,
-    "Linear": kernels.Linear,
-    "LocallyPeriodic": kernels.LocallyPeriodic,
-    "Matern12": kernels.Matern12,
-    "Matern32": kernels.Matern32,
-    "Matern52": kernels.Matern52,
-    "Measured": kernels.Measured,
-    "Model": Model,
-    "OneHot": OneHot,
-    "Periodic": kernels.Periodic,
-    "PointFlow": PointFlow,
-    "Polynomial": kernels.Polynomial,
-    "Product": kernels.Product,
-    "Projected": kernels.Projected,
-    "RationalQuadratic": kernels.RationalQuadratic,
-    "Reference": Reference,
-    "Rule": Rule,
-    "Schema": Schema,
-    "Spread": Spread,
-    "Seasonal": Seasonal,
-    "Seasons": Seasons,
-    "SmoothAdditive": kernels.SmoothAdditive,
-    "Sum": kernels.Sum,
-    "Triangular": kernels.Triangular,
-    "Warped": kernels.Warped,
-}
+_TOOLS = {"Kernel", "default_dictionary", "freeze", "squared_distances", "trainable"}
+_ALL = [getattr(kernels, name) for name in kernels.__all__ if name not in _TOOLS]
+_ALL += [Frozen, FunctionKernel, Levels, OneHot, Fingerprint, Reference]
+_ALL += [FlowState, KernelRidge, Learned, PointFlow, Spread]
+_ALL += [Candidate, Classifier, Encoding, Model, Schema]
+_ALL += [Forecaster, Rule, Seasonal, Seasons]
 
-FUNCTIONS: dict[str, Any] = {
-    "constant": kernels.constant,
-    "gaussian": kernels.gaussian,
-    "laplace": kernels.laplace,
-    "linear": kernels.linear,
-    "locally_periodic": kernels.locally_periodic,
-    "matern12": kernels.matern12,
-    "matern32": kernels.matern32,
-    "matern52": kernels.matern52,
-    "parabola": kernels.parabola,
-    "periodic": kernels.periodic,
-    "polynomial": kernels.polynomial,
-    "rational_quadratic": kernels.rational_quadratic,
-    "triangular": kernels.triangular,
-}
+CLASSES: dict[str, type] = {cls.__name__: cls for cls in _ALL if isinstance(cls, type)}
+FUNCTIONS: dict[str, Any] = {f.__name__: f for f in _ALL if not isinstance(f, type)}
