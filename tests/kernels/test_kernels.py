@@ -145,8 +145,9 @@ def test_composition():
 
 def test_a_dictionary_shares_one_product():
     kernel = K.Dictionary([K.Gaussian(), K.Matern32(2.0), K.RationalQuadratic(3.0)])
-    assert str(jax.make_jaxpr(kernel)(np.tile(X, 8))).count("dot_general") == 1
-    assert str(jax.make_jaxpr(kernel)(X)).count("scan[") == 1  # Narrow rows are subtracted.
+    assert jax.jit(kernel).lower(np.tile(X, 8)).as_text().count("dot_general") == 1
+    narrow = jax.make_jaxpr(K.Sum(kernel.terms))(X)
+    assert str(narrow).count("scan[") == 1  # Narrow rows are subtracted.
 
 
 def test_clustered_rows_keep_a_valid_gram_matrix_in_float32():

@@ -76,3 +76,15 @@ def test_weights_move_the_odds():
 def test_one_row_of_each_class_is_told_apart():
     x = np.array([[0.0, 0], [1, 0], [0, 1]])
     assert fitted(x, np.array(["c", "a", "b"])).log_probabilities(x).argmax(1).tolist() == [2, 0, 1]
+
+
+def test_classes_of_a_few_rows_do_not_decide_the_kernel():
+    rng = np.random.default_rng(0)
+    labels = np.append([4, 4, 5, 5, 5], rng.integers(4, size=1195))
+    x = np.c_[2 * np.eye(6)[labels, :4] + rng.normal(size=(1200, 4)), labels == 4, labels == 5]
+    with jax.enable_x64():
+        classifier = fit_classifier(x[:200], labels[:200], key=jax.random.key(0))
+    logs, truth = classifier.log_probabilities(x[200:]), softmax(2 * x[200:, :4], axis=1)
+    assert (truth * (np.log(truth) - logs[:, :4])).sum(axis=1).mean() < 0.07
+    assert np.mean(logs.argmax(axis=1) == truth.argmax(axis=1)) > 0.9
+    assert classifier.log_probabilities(x[:5]).argmax(axis=1).tolist() == [4, 4, 5, 5, 5]

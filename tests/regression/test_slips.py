@@ -1,8 +1,10 @@
 """Only a lone slip is set aside."""
 
+import jax
 import numpy as np
 import pytest
 
+import ukpjax
 from ukpjax._regression.outliers import slips
 
 RNG = np.random.default_rng(0)
@@ -43,3 +45,27 @@ def test_what_a_column_may_explain_stays():
 def test_heavy_tails_claims_and_peaks_stay(draw):
     y = np.stack([draw(np.random.default_rng(seed)) for seed in range(400)], axis=1)
     assert len(set_aside(X, y)) <= 4
+
+
+def fitted(x, y):
+    return ukpjax.fit(x, y, key=jax.random.key(0))
+
+
+@pytest.mark.parametrize(("count", "lift"), [(8, 50), (2, -1000)])
+def test_a_rare_group_is_fitted(count, lift):
+    marked, new = ROWS < count, np.c_[RNG.uniform(-1, 1, (50, 2)), np.arange(50) % 2]
+    found = fitted(np.c_[X[:, :2], marked], Y + lift * marked).predict(new)
+    expected = np.sin(2 * new[:, 0]) + 0.5 * new[:, 1] + lift * new[:, 2]
+    np.testing.assert_allclose(found, expected, atol=abs(lift) / 25)
+
+
+def test_rare_claims_keep_their_mean():
+    claims = np.r_[np.zeros(192), 300, 450, 700, 900, 1300, 1800, 2750, 4200]
+    found = fitted(X, claims).predict(RNG.uniform(-2, 2, (1000, 3)))
+    assert found.mean() == pytest.approx(claims.mean(), rel=0.25)
+
+
+def test_a_peak_is_fitted():
+    x = np.vstack([[0.005, 0.006, 0.5], (X[1:] + 2) / 4])
+    y = 1 / (0.02 + x[:, 0] + x[:, 1])
+    assert fitted(x, y).predict(x[:1]) == pytest.approx(y[0], rel=0.02)

@@ -25,13 +25,14 @@ from ukpjax.kernels._gram import Gram
 from ukpjax.solvers import Nystrom, Solver
 
 _GAIN = 12  # The log-odds' prior variance, over that of the standardised least-squares fit.
-_INTERCEPT_VARIANCE = 9
+_LINEAR_VARIANCE, _INTERCEPT_VARIANCE = 30.0, 9
+_SMALL = 1024  # Rows. With more, the learned kernel alone can find a sharp straight boundary.
 _NEWTON_STEPS, _SETTLED = 25, 0.05
 _PSEUDOCOUNT = 0.3  # Rows of doubt in each class, which keep separable ones short of certainty.
 
 
 class Classifier(Stored):
-    """Class probabilities `softmax(kernel(x, support) @ weights + offsets)`.
+    """Class probabilities `softmax(kernel(x, support) @ weights + offsets)`, and a linear part.
 
     Attributes:
         model: The least-squares fit, which holds the kernel and reads the columns.
@@ -43,13 +44,24 @@ class Classifier(Stored):
     weights: Float[np.ndarray, "m k"]
     offsets: Float[np.ndarray, " k"]
     classes: tuple[str, ...] = eqx.field(static=True)
+    _linear_weights: Float[np.ndarray, "m k"] | None = None
 
     def log_probabilities(self, x: Any) -> Float[np.ndarray, "n k"]:
         model, rows = self.model, self.model._read(x)[0]
-        predictor = Predictor(model.kernel, self.support, self.weights)
-        at = partial(predictor.at, shift=model.x_shift, scale=model.x_scale)
-        logits = np.asarray(model._ridge._in_precision(at, rows)[0]) + self.offsets
+        logits, stages = self.offsets, [(model.kernel, self.weights)]
+        if self._linear_weights is not None:
+            stages.append((_linear(model), self._linear_weights))
+        for kernel, weights in stages:
+            predictor = Predictor(kernel, self.support, weights)
+            at = partial(predictor.at, shift=model.x_shift, scale=model.x_scale)
+            logits = logits + np.asarray(model._ridge._in_precision(at, rows)[0])
         return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+
+
+def _linear(model: Model) -> Dictionary:
+    """The default dictionary's linear term alone, in a form that shares the model's programs."""
+    theta = np.eye(len(model.kernel.terms))[0] / np.sqrt(len(model.x_shift))
+    return eqx.tree_at(lambda k: k.raw_theta, model.kernel, theta)
 
 
 def fit_classifier(x: Any, labels: np.ndarray, **options: Any) -> Classifier:
@@ -72,18 +84,20 @@ def fit_classifier(x: Any, labels: np.ndarray, **options: Any) -> Classifier:
     first = np.resize(first[places >= 0], size)
     rows = standardised(np.asarray(model._read(x)[0])[first], model.x_shift, model.x_scale)
     shares = np.pad(table.weights / table.weights.mean(), (0, size - n))
-    variance = _GAIN * np.mean(np.square(jax.device_get(model._ridge.norm))) / n
-    support, weights, intercepts, left_out = jax.device_get(
-        _logistic(solver, model.kernel, rows, marks[first].T, shares, np.asarray(variance))
-    )
+    priors = [(model.kernel, _GAIN * np.mean(np.square(jax.device_get(model._ridge.norm))) / n)]
+    # Least squares needs a rough kernel to draw a step, which log-odds make with a straight line.
+    if options.get("kernel") is None and n <= _SMALL and not solver.thin:
+        priors.append((_linear(model), _LINEAR_VARIANCE))
+    fits = [_logistic(solver, k, rows, marks[first].T, shares, np.asarray(v)) for k, v in priors]
+    supports, *found = zip(*jax.device_get(fits), strict=True)
+    # As (fits, rows, classes). Of two classes, the first has the logit 0.
+    padding = (0, 0), (0, 0), (len(classes) - marks.shape[1], 0)
+    weights, intercepts, left_out = (np.pad(np.atleast_3d(a).mT, padding) for a in found)
 
-    def per_class(columns: np.ndarray) -> np.ndarray:
-        """Of two classes, the first has the logit 0."""
-        return np.pad(columns.T, ((0, 0), (len(classes) - len(columns), 0)))
-
-    slope, offsets = _calibration(per_class(left_out)[:n], codes[first[:n]], shares[:n])
-    offsets += slope * per_class(intercepts[:, None])[0]
-    return Classifier(model, support, slope * per_class(weights), offsets, tuple(map(str, classes)))
+    slopes, offsets = _calibration(left_out[:, :n], codes[first[:n]], shares[:n])
+    weights, offsets = slopes[:, None, None] * weights, offsets + slopes @ intercepts[:, 0]
+    names = tuple(map(str, classes))
+    return Classifier(model, supports[0], weights[0], offsets, names, *weights[1:])
 
 
 @partial(compiled, hurried=True)
@@ -143,22 +157,22 @@ def _logistic(
 
 
 def _calibration(
-    logits: Float[np.ndarray, "n k"], codes: Int[np.ndarray, " n"], shares: Float[np.ndarray, " n"]
-) -> tuple[float, Float[np.ndarray, " k"]]:
-    """The slope and offsets of least log-loss, drawn towards 1 and 0 where rows are few."""
+    logits: Float[np.ndarray, "m n k"], codes: Int[np.ndarray, " n"], shares: np.ndarray
+) -> tuple[Float[np.ndarray, " m"], Float[np.ndarray, " k"]]:
+    """The slopes and offsets of least log-loss, drawn towards the fits' mean where rows are few."""
     from scipy.optimize import minimize
 
-    k, counts = logits.shape[1], np.bincount(codes)[codes, None]
+    (m, _, k), counts = logits.shape, np.bincount(codes)[codes, None]
     doubt = _PSEUDOCOUNT / (counts + 2 * _PSEUDOCOUNT)
     targets = shares[:, None] * np.where(np.eye(k)[codes], 1 - doubt, doubt / (k - 1))
-    start = np.eye(k + 1)[0]
+    start = np.append(np.full(m, 1 / m), np.zeros(k))
 
     def loss(link: np.ndarray) -> tuple[float, np.ndarray]:
-        logs = link[0] * logits + link[1:]
+        logs = np.tensordot(link[:m], logits, 1) + link[m:]
         logs -= np.logaddexp.reduce(logs, axis=1, keepdims=True)
         errors, moved = shares[:, None] * np.exp(logs) - targets, link - start
-        gradient = np.append((errors * logits).sum(), errors.sum(axis=0))
+        gradient = np.append(np.tensordot(logits, errors), errors.sum(axis=0))
         return moved @ moved / 2 - (targets * logs).sum(), moved + gradient
 
-    link = minimize(loss, start, jac=True, bounds=[(0.05, None)] + [(None, None)] * k).x
-    return link[0], link[1:]
+    link = minimize(loss, start, jac=True, bounds=[(0.05 / m, None)] * m + [(None, None)] * k).x
+    return link[:m], link[m:]

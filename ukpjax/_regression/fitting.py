@@ -105,15 +105,27 @@ def fit(
 
 def _fitted(problem: Problem, key: Any) -> tuple[Model, Calibration]:
     """The pure function of arrays."""
-    whole = problem.rows.sample(problem.layout.size)
+    whole = taught = problem.rows.sample(problem.layout.size)
+    lesson = problem
+    if _has_many_classes(problem):
+        lesson = problem._replace(rows=problem.rows.mixed())
+        taught = lesson.rows.sample(problem.layout.size)
     with (
         progress_bar(None, "subsets", problem.settings.progress) as bar,
         one_thread(len(whole.x) <= _SMALL),
     ):
-        winner, path = learned(problem, whole, key, bar)
+        winner, path = learned(lesson, taught, key, bar)
         found = solution(problem, whole, winner.kernel, winner.nuggets)
         bars = error_bars(problem, whole, winner.kernel, found, winner.scales)
     return assembled(problem, winner.kernel, path, found, bars), bars
+
+
+def _has_many_classes(problem: Problem) -> bool:
+    """Whether y marks them, and neither a declared noise nor a user's loss needs it as it is."""
+    y, noise = problem.table.y, problem.rows.noise
+    if not (is_concrete(y, noise) and all(map(is_ours, problem.settings.losses))):
+        return False
+    return y.shape[1] > 2 and len(np.unique(fetched(y))) == 2 and bool(np.isnan(noise).all())
 
 
 def _posed(table: Prepared, given: Any, declared: Any, settings: Settings) -> Problem:

@@ -74,6 +74,17 @@ class Rows(NamedTuple):
         part = slice(skipped, skipped + size)
         return sample_of(self.x, self.order[part], self.y[part], self.roots[part], self.noise, size)
 
+    def mixed(self) -> "Rows":
+        """With the marks of classes rotated, in their own scale, so that each holds every class.
+
+        Apart, a class of two rows would count as much as any other, and fitting it exactly would
+        shorten its code without bound.
+        """
+        k = self.y.shape[1]
+        rotation = np.linalg.qr(np.random.default_rng(0).normal(size=(k, k)))[0]
+        sizes = self.y_scale / (np.sqrt(np.mean(self.y_scale**2)) or 1)
+        return self._replace(y=self.y * sizes @ rotation)
+
 
 def standardised_rows(table: Prepared, kernel: Kernel, groups: int, noise: Any) -> Rows:
     """For outputs in `groups`, whose declared standard deviations are `noise`, or NaN."""
