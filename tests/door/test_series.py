@@ -6,7 +6,7 @@ import polars as pl
 import pyarrow as pa
 import pytest
 
-from ukpjax._door import Reading, described_series
+from ukpjax._door.series import Reading, described_series
 
 
 def read(series, name="series", times=None, inputs=None, **how):

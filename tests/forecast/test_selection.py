@@ -313,6 +313,10 @@ def test_a_stored_rule_and_its_seasons_give_what_they_gave():
         (np.where(CLOCK % 2, SALES, np.nan), {}, "too few successive rows"),
         (SALES, {"sample_weight": CLOCK}, "pass a number as `delay`"),
         (SALES, {"stepz": 3}, "stepz"),
+        (SALES, {"l1": -5}, "`l1`"),
+        (SALES, {"criterion": "nonsense"}, "`criterion`"),
+        (SALES, {"batch_size": 0}, "`batch_size`"),
+        (SALES, {"noise": -1}, "`noise`"),
         (SALES, {"delay": "best"}, 'a whole number or "auto"'),
     ],
 )

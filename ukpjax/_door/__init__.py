@@ -43,6 +43,5 @@ from ukpjax._door.representations import (
     group_numbers,
 )
 from ukpjax._door.schema import Schema, described
-from ukpjax._door.series import Reading, Series, described_series
 from ukpjax._door.tables import is_table
 from ukpjax._door.tokens import Tokens

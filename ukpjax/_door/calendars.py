@@ -67,16 +67,13 @@ def usual_gap(gaps: np.ndarray) -> float:
 class Calendar(NamedTuple):
     """Regular steps, some of which may be skipped.
 
-    Attributes:
-        size: The mean step, in days or in the numbers' own units.
-        rule: Even steps of the "local" clock, of "elapsed" time or of a "count"; a pandas offset;
-            the days of a month, as "month:1,15"; or seconds into each "day:" or "week:".
-        places: Those of the times, from 0. An hour that the clocks repeat has one place.
+    Its `rule` is even steps of the "local" clock, of "elapsed" time or of a "count"; a pandas
+    offset; the days of a month, as "month:1,15"; or seconds into each "day:" or "week:".
     """
 
-    size: float
+    size: float  # The mean step, in days or in the numbers' own units.
     rule: Any = "local"
-    places: np.ndarray = np.zeros(1, int)
+    places: np.ndarray = np.zeros(1, int)  # Of the times, from 0. A repeated hour has one.
 
     @property
     def clock(self) -> str:
@@ -122,9 +119,8 @@ def calendar_of(times: Times, fitted: str | None = None, *, local: bool = True) 
     are those of the local clock even where it changes.
     """
     size, _, rule = (fitted or "0").partition(" ")
-    known = [(float(size), rule)] * (
-        (rule == "count") == (kind_of(times) != "dates") and size != "0"
-    )
+    applies = size != "0" and (rule == "count") == (kind_of(times) != "dates")
+    known = [(float(size), rule)] * applies
     shown, passed, found = wall(times), instants(times), list[tuple[int, Calendar]]()
     for step, own in _candidates(times, known, local and rule != "elapsed"):
         if (calendar := _placed(passed if own == "elapsed" else shown, step, own)) is None:
@@ -236,9 +232,8 @@ def _grid(first: Any, size: float, rule: Any, count: int) -> np.ndarray:
         days = np.minimum(months + _DAY * (numbers - 1), months + 1 - _DAY)
         grid = np.unique(days + (first - _start(first, "day")))
     else:
-        grid = np.unique(
-            _start(first, name) + turns * (7 if name == "week" else 1) + numbers * _SECOND
-        )
+        turns *= 7 if name == "week" else 1
+        grid = np.unique(_start(first, name) + turns + numbers * _SECOND)
     return grid[np.abs(grid - first).argmin() :][:count]
 
 

@@ -252,11 +252,8 @@ def _as_times(times: Any) -> tuple[Any, str]:
         each = [_as_times(row) for row in times]
         return np.stack([elapsed(row) for row, _ in each]), each[0][1]
     if isinstance(table, Table) and len(table.shape) == 1 and table.kind(0) != "number":
-        found = (
-            indexed(times)
-            if hasattr(times, "freq")
-            else as_times(table.column(0, "times"), "", "times")
-        )
+        column = table.column(0, "times")
+        found = indexed(times) if hasattr(times, "freq") else as_times(column, "", "times")
         if found is not None:
             return found, kind_of(found)
     values = as_floats(table, "times")
@@ -331,9 +328,7 @@ def _as_stack(series: AnyArray, name: str, how: Reading) -> AnyArray:
             f"variable(s). Pass shape (length, {width}), with time along the rows."
         )
     if length < how.fewest:
-        raise ValueError(
-            f"`{name}` has {length} row(s). Pass at least {how.fewest} rows: the delay."
-        )
+        raise ValueError(f"`{name}` has {length} row(s). Pass at least {how.fewest} rows.")
     return stack
 
 

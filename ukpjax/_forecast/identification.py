@@ -11,8 +11,9 @@ import numpy as np
 from jaxtyping import ArrayLike, Float, PRNGKeyArray
 
 from ukpjax import kernels
-from ukpjax._door import Reading, Series, check_count, check_key, described_series, is_concrete
+from ukpjax._door import check_count, check_key, check_not_negative, is_concrete
 from ukpjax._door.calendars import usual_gap, zone_of
+from ukpjax._door.series import Reading, Series, described_series
 from ukpjax._flows.precision import in_float64
 from ukpjax._forecast.bases import Basis, spread_out
 from ukpjax._forecast.delays import Embedding, Record, drifting, without_wobble
@@ -79,21 +80,19 @@ def fit_forecaster(
         options: passed to `fit`, such as `l1=0.0` to keep every term or `rank` for a long series.
             With `"auto"` they act only where a kernel is learned.
     """
-    automatic = isinstance(delay, str)
-    if automatic and delay != "auto":
-        raise ValueError(f'`delay` must be a whole number or "auto", not {delay!r}.')
-    if not automatic:
+    if not (automatic := isinstance(delay, str)):
         check_count(delay, "delay")
+    elif delay != "auto":
+        raise ValueError(f'`delay` must be a whole number or "auto", not {delay!r}.')
     if not is_concrete(series, times, inputs):
-        raise TypeError(
-            "`series`, `times` or `inputs` is traced. Call `fit_forecaster` outside `jit`."
-        )
+        raise TypeError("`fit_forecaster` cannot take traced data. Call it outside `jit`.")
     check_key(key)
     inspect.signature(fit).bind(None, None, key=key, **options)  # "auto" may never call it.
+    options["batch_size"] = batch_size
     Settings(**{name: options[name] for name in options if name in Settings._fields}).check(kernel)
-    if automatic and (
-        options.get("sample_weight") is not None or not options.get("standardize", True)
-    ):
+    check_not_negative(0 if options.get("noise") is None else options["noise"], "noise")
+    weighted = options.get("sample_weight") is not None
+    if automatic and (weighted or not options.get("standardize", True)):
         raise ValueError(
             '`delay="auto"` weighs and standardises the rows itself. To use `sample_weight` or '
             "`standardize=False`, pass a number as `delay`."
@@ -103,7 +102,7 @@ def fit_forecaster(
     if trend and delay == 1:
         raise ValueError("`trend=True` leaves delay=1 with no inputs. Pass a `delay` of 2 or more.")
     # Weights go with the examples by position, so none of those may be dropped.
-    how = Reading(automatic, robust and options.get("sample_weight") is None, local=automatic)
+    how = Reading(automatic, robust and not weighted, local=automatic)
     reading = partial(described_series, series, "series", times=times, inputs=inputs)
     read = reading(how)
     if automatic and _ignores_the_clocks(read):
@@ -123,7 +122,7 @@ def fit_forecaster(
     def regression(x: np.ndarray, y: np.ndarray) -> Model:
         terms = _default_dictionary(x.shape[1]) if kernel is None else kernel
         with in_float64():
-            return fit(x, y, terms, key=key, batch_size=batch_size, **defaults | options)
+            return fit(x, y, terms, key=key, **defaults | options)
 
     if automatic:
         forms = [embedding]
@@ -142,9 +141,8 @@ def fit_forecaster(
 
 def _ignores_the_clocks(read: Series) -> bool:
     """Whether a series in a time zone, with several rows a day, has no daily or weekly season."""
-    if not (
-        read.days is not None and zone_of(read.labels) and read.gaps is None and read.cycles[0] > 1
-    ):
+    on_calendar = read.days is not None and read.gaps is None
+    if not (on_calendar and zone_of(read.labels) and read.cycles[0] > 1):
         return False
     with one_thread():
         return {*read.cycles[:2]}.isdisjoint(fit_seasons(read).periods)

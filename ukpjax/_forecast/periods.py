@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Float
 from scipy import fft, linalg, special
 
-from ukpjax._door import Series
 from ukpjax._door.calendars import marked_days, usual_gap
+from ukpjax._door.series import Series
 from ukpjax._forecast.seasons import LONGEST, Seasonal, Seasons, terms
 
 USUAL_PERIODS = (4, 5, 7, 12, 24, 48, 52, 365.25 / 7, 168, 365.25)

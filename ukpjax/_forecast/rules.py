@@ -11,8 +11,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from ukpjax._door import Series, fetched, is_concrete, warn
-from ukpjax._door.series import between, lengthened
+from ukpjax._door import fetched, is_concrete, warn
+from ukpjax._door.series import Series, between, lengthened
 from ukpjax._flows.predictor import Predictor
 from ukpjax._flows.sample import padded_size
 from ukpjax._forecast.bases import PlainPolynomial, monomials

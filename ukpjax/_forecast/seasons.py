@@ -16,8 +16,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 from scipy.linalg import cho_factor, cho_solve
 
-from ukpjax._door import Series, is_concrete
+from ukpjax._door import is_concrete
 from ukpjax._door.calendars import marked_days
+from ukpjax._door.series import Series
 from ukpjax._forecast.rollouts import product
 from ukpjax._forecast.stretches import Z90
 from ukpjax._linalg.devices import check_memory
