@@ -35,6 +35,11 @@ def test_noise_free_dynamics_are_learned_beyond_float32(forecaster):
     assert "on u[t], v[t], Δu[t], Δv[t]" in forecaster.formula(["u", "v"])
 
 
+def test_a_variable_that_is_exactly_linear_does_not_starve_the_other():
+    ahead = fit_forecaster(SERIES[:128], key=KEY, delay=2).forecast(SERIES[:150], steps=3)
+    np.testing.assert_allclose(ahead, SERIES[150:153], atol=1e-4)
+
+
 def test_a_roll_out_is_its_single_steps_and_a_stack_is_its_histories(forecaster):
     history = SERIES[150:152]
     for _ in range(3):

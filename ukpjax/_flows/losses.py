@@ -31,6 +31,7 @@ Loss = Callable[..., Scalar]
 
 NUGGET = 1e-2
 RHO, ERROR = 0.25, 0.5  # The weights of their logarithms in `flow_loss`.
+_LEAST = 0.03  # Of the outputs' mean energy: a better fit of one output gains nothing.
 
 
 def rho(
@@ -182,6 +183,11 @@ def gaussian_code(energies: Float[Array, "... k"], logdet: Any, n: Any, scale: A
     return jnp.mean(jnp.where(energies == 0, 0, nats), axis=-1)
 
 
+def floored(energies: Float[Array, "... k"]) -> Array:
+    """Outputs share a kernel. One that a single term fits exactly would else starve the others."""
+    return jnp.maximum(energies, (energies > 0) * _LEAST * energies.mean(axis=-1, keepdims=True))
+
+
 def parameter_count(kernel: Kernel, n: Any) -> Scalar:
     """One weight for each surviving term, plus the numbers that describe the term to `n` rows."""
     if not isinstance(kernel, Dictionary):
@@ -261,7 +267,8 @@ def flow_loss(gram: Gram, y: Targets, real: Array, scale: Any, share: Any) -> Sc
     """
     on_h = _late(real[:, None], len(y))[:, 0]
     n, m = jnp.maximum(real.sum(), 1), jnp.maximum(on_h.sum(), 1)
-    energy, late, error, logdet = _parts(gram, y, share * on_h / m + (1 - share) * real / n)
+    *squares, logdet = _parts(gram, y, share * on_h / m + (1 - share) * real / n)
+    energy, late, error = floored(jnp.stack(squares))
     codes = gaussian_code(jnp.stack([late, energy]), 0, jnp.stack([m, n])[:, None], scale)
     logs = jnp.log(_nonzero(jnp.stack([late, energy, error]))).mean(axis=1)
     half = (logs * np.array([RHO, -RHO, ERROR], logs.dtype)).sum() + codes[0]

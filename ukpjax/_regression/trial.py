@@ -15,7 +15,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from ukpjax._flows.losses import NUGGET, gaussian_code
+from ukpjax._flows.losses import NUGGET, floored, gaussian_code
 from ukpjax._flows.proximal import Optimizer, leaf_name
 from ukpjax._flows.sample import Sample, count_of, measured
 from ukpjax._flows.step import FlowState, first_state
@@ -155,7 +155,7 @@ def nats_of(factor: Any, y: Array, roots: Array, scale: Array) -> tuple[Array, A
     n, whitened = count_of(roots), factor.whiten(y)
     stretch = 2 * jnp.log(jnp.where(roots > 0, roots, 1)).sum()
     logdet = factor.logdet() - (len(y) - n) * jnp.log(factor.ridge) - stretch
-    nats = n * y.shape[1] * gaussian_code(jnp.square(whitened).sum(axis=0), logdet, n, scale)
+    nats = n * y.shape[1] * gaussian_code(floored((whitened**2).sum(axis=0)), logdet, n, scale)
     return jnp.where(jnp.isfinite(logdet), nats, jnp.inf), whitened
 
 
