@@ -27,9 +27,6 @@ class Singular(Factorisation):
     def solve(self, y):
         return self.whitener().T @ self.whiten(y)
 
-    def logdet(self):
-        return jnp.log(self.values + self.ridge).sum()
-
 
 class BySVD(Solver):
     name: ClassVar[str] = "singular values"

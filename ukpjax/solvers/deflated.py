@@ -89,10 +89,6 @@ class Deflation(Factorisation, Smoother):
         solved = self.solve(y)
         return jnp.vstack([jnp.sqrt(self.shifted) * solved, matmul(self.split.leading.T, solved)])
 
-    def logdet(self) -> Scalar:
-        explained = jnp.log1p(diagonal(self.split.moments) / self.shifted).sum()
-        return len(self) * jnp.log(self.shifted) + explained
-
     def smoother(self) -> Self:
         return self
 

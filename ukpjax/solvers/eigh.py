@@ -52,9 +52,6 @@ class Spectral(Factorisation):
             add_diagonal(self.matrix, self.ridge), matmul(vectors.T, y), roots, vectors
         )
 
-    def logdet(self) -> Scalar:
-        return jnp.log(self.spectrum[0] + self.ridge).sum()
-
     def smoother(self) -> Dense:
         values, vectors = self.spectrum
         if self.filter == "showalter":

@@ -65,10 +65,6 @@ class Woodbury(Factorisation):
     def whiten(self, y: Columns) -> Float[Array, "n+m k"]:
         return jnp.vstack([self.solve(y) * jnp.sqrt(self.ridge), self._coefficients(y)])
 
-    def logdet(self) -> Scalar:
-        spare = len(self) - len(self.root)
-        return spare * jnp.log(self.ridge) - 2 * jnp.log(jnp.diagonal(self.root)).sum()
-
     def inverse_diagonal(self) -> Float[Array, " n"]:
         def leverages(features: Array) -> Array:
             return jnp.square(matmul(features, self.root)).sum(axis=1)

@@ -62,10 +62,6 @@ class Factorisation(eqx.Module):
         """`W y`, for a `W` with `WᵀW = A⁻¹`."""
 
     @abc.abstractmethod
-    def logdet(self) -> Scalar:
-        """`log det A`."""
-
-    @abc.abstractmethod
     def __len__(self) -> int:
         """The number of rows."""
 

@@ -69,9 +69,6 @@ class Conjugate(Factorisation):
     def whiten(self, y: Columns) -> Float[Array, "k c"]:
         return matmul(self.whitener(), y)
 
-    def logdet(self) -> Scalar:
-        return self.solver.deflated.factor(self.split, self.ridge).logdet()
-
     def posterior(self, y: Columns) -> Posterior:
         weights = self.solve(y)
         return Posterior(weights, self.whitener(), root_of_dots(y, weights))
