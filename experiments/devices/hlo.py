@@ -24,7 +24,7 @@ class Work:
     operations: Counter[str] = dataclasses.field(default_factory=Counter)
     waits: Counter[str] = dataclasses.field(default_factory=Counter)
     training: list[Counter[str]] = dataclasses.field(default_factory=list)
-    """The waits of each loop that takes a gradient, the loop's own included."""
+    """The waits in each loop whose steps take a gradient, and those that decide if it goes on."""
     backward: int = 0  # How many gradients deep its deepest instruction is.
 
     def add(self, other: "Work", times: int = 1) -> None:
@@ -53,9 +53,12 @@ def read(text: str) -> Work:
             for called in re.findall(r"%([\w.-]+)", " ".join(_CALLED.findall(rest))):
                 inner.add(work_of(called))
             if kind == "conditional" or (kind == "while" and not trips):
-                inner.waits["loops" if kind == "while" else "branches"] += 1
+                own = Counter(["loops" if kind == "while" else "branches"])
+                inner.waits += own
+                inner.training += [own] * bool(inner.training)
             if kind == "while" and inner.backward > depth:
                 inner.training.append(inner.waits)
+                inner.backward = depth  # What lies between two runs of this loop is no step.
             if target:
                 inner.calls[re.sub(r"^__|_ffi$", "", target).replace("$", "_")] += 1
             if axes := _CONTRACTED.search(rest):

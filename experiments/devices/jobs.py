@@ -248,13 +248,14 @@ def predict(rows: int) -> Job:
     )
 
 
+def _fitted(x: Any, y: Any, queries: Any, **options: Any) -> Any:
+    return ukpjax.fit(x, y, key=jax.random.key(0), **options).predict(queries, return_std=True)
+
+
 def fit(rows: int) -> Job:
     """The two learn different kernels, so they agree only as far as the data decide."""
     (x, y), queries = _table(rows), _table(256, seed=1)[0]
-
-    def ours(**options: Any) -> Any:
-        model = ukpjax.fit(x, y, key=jax.random.key(0), **options)
-        return model.predict(queries, return_std=True)
+    ours = partial(_fitted, x, y, queries)
 
     def process() -> Any:
         return oracles.gaussian_process(x, y)(queries)
@@ -263,11 +264,32 @@ def fit(rows: int) -> Job:
         f"{rows} × 4",
         {
             "defaults": Route(ours, 0.1, trains=True),
+            "under jit": Route(partial(compiled(_fitted), x, y, queries), 0.1, trains=True),
             "rank=512": Route(partial(ours, rank=512), 0.1),
             "iterative": Route(partial(ours, memory_limit=max(12 * rows**2, 2000 * rows)), 0.1),
         },
         ("Gaussian process, SciPy", process),
         process,
+    )
+
+
+@compiled
+def _mapped_fit(x: jax.Array, y: jax.Array, queries: jax.Array) -> Any:
+    return jax.vmap(partial(_fitted, queries=queries))(x, y)
+
+
+def batched_fit(rows: int) -> Job:
+    tables, queries = [_table(rows // 2, seed) for seed in range(2, 6)], _table(256, seed=1)[0]
+    x, y = map(np.stack, zip(*tables, strict=True))
+
+    def processes() -> Any:
+        return tuple(np.stack([oracles.gaussian_process(*table)(queries) for table in tables], 1))
+
+    return Job(
+        f"{len(x)} tables, {rows // 2} × 4",
+        {"defaults": Route(partial(_mapped_fit, x, y, queries), 0.1, trains=True)},
+        ("Gaussian process, SciPy", processes),
+        processes,
     )
 
 
@@ -316,6 +338,7 @@ JOBS: dict[str, Callable[[int], Job]] = {
     "flow-step": flow_step,
     "predict": predict,
     "fit": fit,
+    "vmap-fit": batched_fit,
     "forecast": forecast,
 }
 

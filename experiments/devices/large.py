@@ -50,6 +50,7 @@ def one_pair(devices: list[Any], rows: int = 5000, width: int = 256) -> Routes:
         "eigh": partial(ukpjax.distance, method="eigh"),
         "30 λ, cholesky": partial(ukpjax.distance, lam=_GRID, method="cholesky"),
         "30 λ, eigh": partial(ukpjax.distance, lam=_GRID, method="eigh"),
+        "rank=2048": partial(ukpjax.distance, rank=2048),
         "Laplace": partial(ukpjax.distance, kernel=kernels.Laplace(16.0)),
         "kernel_ridge": predict,
     }

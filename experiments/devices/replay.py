@@ -17,6 +17,7 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+import ukpjax
 from ukpjax._linalg import devices, programs
 
 _PRODUCT = re.compile(r"stablehlo\.(?:dot_general|convolution).*")
@@ -125,6 +126,8 @@ def planning_for(platform: str, memory: int) -> Iterator[list[int]]:
 
     stand_ins = {f.__name__: f for f in (check_memory, working_memory)}
     stand_ins["device_of"] = lambda *_: device
+    for name in ukpjax.__all__:  # Some modules load only when they are first used.
+        getattr(ukpjax, name)
     with contextlib.ExitStack() as stack:
         for name, module in list(sys.modules.items()):
             if name.startswith("ukpjax.") and module not in (devices, programs):

@@ -180,6 +180,12 @@ ENTRY %main (x: f32[4,8]) -> f32[4,8] {
   %w = (s32[], f32[4,8]{1,0}) while(%t), body=%body, backend_config={"known_trip_count":{"n":"10"}}
 }
 """
+BETWEEN = "  %b = f64[3,3]{1,0} conditional(%i, %y), branch_computations={%branch}\n"
+STAGES = """
+ENTRY %main (x: f32[4,8]) -> f32[4,8] {
+  %s = (s32[], f32[4,8]{1,0}) while(%t), body=%stage, backend_config={"known_trip_count":{"n":"3"}}
+}
+"""
 
 
 def test_a_programs_text_gives_its_work_and_its_faults():
@@ -195,6 +201,10 @@ def test_a_programs_text_gives_its_work_and_its_faults():
     assert faults(steady) == faults(PROGRAM, trains=False) == ""
     assert "waits for the host (branches 1)" in faults(PROGRAM)
     assert "waits for the host (loops 1)" in faults(steady.replace("known_trip", "some"))
+    # A branch between runs of the training loop is none of its steps, but their number is fixed.
+    staged = steady.replace("ENTRY %main", "%stage").replace("  %w", BETWEEN + "  %w") + STAGES
+    assert faults(staged) == "" and hlo.read(staged).waits == {"branches": 1}
+    assert "(loops 1)" in faults(staged.replace('known_trip_count":{"n":"3', ""))
     assert "no loop" in faults(steady.replace("transpose", "forward"))
     assert "claims less" in faults(steady, claim=9 * 10**8)
     with pytest.raises(ValueError, match="host"):
