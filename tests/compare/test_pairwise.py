@@ -1,6 +1,7 @@
 import jax
 import numpy as np
 import pytest
+from scipy.spatial.distance import cdist
 
 import ukpjax
 from tests import oracles
@@ -28,6 +29,13 @@ def test_different_widths(options, theirs):
     found = np.asarray(ukpjax.pairwise(REPS, **options))
     np.testing.assert_allclose(found, table(REPS, REPS, **theirs), rtol=1e-3)
     assert (found == found.T).all()
+
+
+def test_threads_share_an_odd_number_of_representations(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    reps = [oracles.layer(520, 4, seed) for seed in range(9)]
+    smoothers = np.array([oracles.smoother(x).ravel() for x in reps])
+    np.testing.assert_allclose(ukpjax.pairwise(reps), cdist(smoothers, smoothers), rtol=1e-4)
 
 
 def test_one_set_against_another_on_a_grid():

@@ -92,6 +92,15 @@ def test_all_pairs_of_mixed_widths_on_a_grid(ranks):
     assert ranks
 
 
+def test_threads_share_an_odd_number_of_representations(monkeypatch, ranks):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    reps = [pair(seed)[1] for seed in range(9)]
+    smoothers = np.array([oracles.smoother(x, 0.3).ravel() for x in reps])
+    found = ukpjax.pairwise(reps, lam=0.3, tol=1e-2)
+    np.testing.assert_allclose(found, cdist(smoothers, smoothers), rtol=1e-2)
+    assert ranks == [32]
+
+
 @pytest.mark.parametrize("split", [None, 1, 2])
 def test_a_memory_limit_makes_blocks_and_changes_nothing(split, ranks):
     reps = [A, B, pair(1)[0]]
@@ -216,6 +225,14 @@ def test_the_default_takes_a_route_for_each_lam(large, ranks):
     np.testing.assert_allclose(found, [oracles.distance(A, B, lam) for lam in lams], rtol=1e-3)
     np.testing.assert_allclose(found[1], ukpjax.distance(A, B, lam=1e-4, method="cholesky"), 1e-5)
     assert ranks == [32]
+
+
+def test_a_grid_is_not_split_where_two_routes_would_not_repay_compiling(monkeypatch, ranks):
+    monkeypatch.setattr(tolerance, "COMPILATION", 6e8)
+    ukpjax.pairwise([A, B], lam=[0.03, 1.0, 3.0])
+    assert ranks == [128]
+    ukpjax.pairwise([A, B], lam=[0.03, 1e-4, 1.0, 3.0])
+    assert ranks == [128]
 
 
 def test_the_default_stays_exact_where_it_promises_to(large, ranks):

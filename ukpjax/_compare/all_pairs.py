@@ -22,6 +22,7 @@ from ukpjax._compare.tolerance.refinement import Tolerance
 from ukpjax._door import Named, check_running, enumerated, is_concrete
 from ukpjax._linalg.batching import batch_map, each_pair
 from ukpjax._linalg.devices import by_platform, device_of
+from ukpjax._linalg.resolvent import TILED_SIZES
 from ukpjax.kernels import Kernel
 from ukpjax.solvers import Cholesky, Eigh
 
@@ -41,6 +42,10 @@ class _SquaredUKP(blocks.Measure):
         entries = n * self.route.solver.columns(n)
         halved = self.order == 2 and not self.route.solver.thin
         return self.together * entries, len(self.route.lam) * entries // (2 if halved else 1)
+
+    def shared(self, n: int) -> bool:
+        # LAPACK, which takes the rest, has threads of its own.
+        return isinstance(self.route.solver, Cholesky) and _PADDED < n < TILED_SIZES.stop
 
     def prepare(self, x: Array, weights: Array) -> Prepared:
         return self.route.prepare(x, weights)
@@ -99,8 +104,8 @@ def pairwise(
 ) -> Float[Array, "... m k"]:
     """`distance` between all pairs, factoring each representation once: (M, N), or (L, M, N).
 
-    On accelerators, method="auto" uses batched eigen-solves, except on a TPU above 256 rows and in
-    float32 at a `lam` below 1e-3.
+    On accelerators, the exact route uses batched eigen-solves, except on a TPU above 256 rows and
+    in float32 at a `lam` below 1e-3.
 
     Args:
         reps, others: M and N representations, in a list, a dict or a stack. `others` is `reps` by

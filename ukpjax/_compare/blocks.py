@@ -19,6 +19,7 @@ from ukpjax._door import check_running
 from ukpjax._linalg.batching import batch_map, spread, stacked
 from ukpjax._linalg.devices import check_memory, device_of, working_memory
 from ukpjax._linalg.programs import compiled
+from ukpjax._linalg.threads import in_shares, own_threads
 from ukpjax._progress import progress_bar
 
 _WORKSPACE = 7  # Matrices that embedding one representation holds at its peak.
@@ -47,6 +48,10 @@ class Measure(eqx.Module):
     @abc.abstractmethod
     def footprint(self, n: int) -> tuple[int, int]:
         """The entries in one working matrix, and in one embedding."""
+
+    def shared(self, n: int) -> bool:
+        """Whether a CPU embeds faster with a share of the representations on each thread."""
+        return False
 
 
 def all_pairs(
@@ -137,7 +142,8 @@ def _embed_block(
     count, mask = len(part.rows), part.mask
     runs = list(_runs(range(count), 1 if any(part.known) else chunk))
     ragged = len({x.shape for x in part.rows}) > 1
-    block = None
+    embedded = partial(_embed, measure, mask, len(part.rows[0]), dtype, ragged, mesh)
+    block, threads = None, own_threads(part, mesh) if measure.shared(len(part.rows[0])) else 1
     for run in runs:
         start = min(run.start, count - len(runs[0]))  # A short last run overlaps: one shape.
         items = list(part.rows[start : start + len(runs[0])])
@@ -146,7 +152,7 @@ def _embed_block(
         else:
             if ragged:  # Only the first step is compiled for each width.
                 items = [_prepare(measure, x, mask, dtype) for x in items]
-            out = _embed(measure, items, mask, len(part.rows[0]), dtype, ragged, mesh)
+            out = in_shares(embedded, items, threads)
         del items
         if len(runs) == 1:
             block = out
@@ -165,7 +171,7 @@ def _prepare(measure: Measure, x: Array, mask: Any, dtype: Any) -> Any:
 
 @partial(compiled, hurried=True)
 def _embed(
-    measure: Measure, items: list[Any], mask: Any, n: int, dtype: Any, ready: bool, mesh: Any
+    measure: Measure, mask: Any, n: int, dtype: Any, ready: bool, mesh: Any, items: list[Any]
 ) -> Any:
     def share(batch: Any, shared: tuple[Measure, Array]) -> Any:
         measure, weights = shared

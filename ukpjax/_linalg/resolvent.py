@@ -22,7 +22,7 @@ from ukpjax._linalg.factorisations import Square, potrf, potri
 from ukpjax._linalg.products import add_diagonal, block_edges, diagonal, matmul
 from ukpjax._linalg.programs import is_plain
 
-_TILED_SIZES = range(200, 3000)
+TILED_SIZES = range(200, 3000)
 _TILED_IN_A_STEP = range(64, 3000)  # In a caller's program, the spinning slows its products too.
 _LARGEST_TILED = 8.0  # Up to this diagonal of A, the digits lost are within A's own rounding.
 _HALVED_STEPS = 6  # From this many, skipping zeros repays a second loop.
@@ -41,7 +41,7 @@ def _resolvent(s: Square, lam: Array) -> Square:
     def on_cpu(s: Square, lam: Array) -> Square:
         return lax.cond(diagonal(s).max() <= _LARGEST_TILED * lam, _by_tiles, by_lapack, s, lam)
 
-    sizes = _TILED_SIZES if assumed_platform() else _TILED_IN_A_STEP
+    sizes = TILED_SIZES if assumed_platform() else _TILED_IN_A_STEP
     if len(s) not in sizes or (assumed_platform() and is_plain()):
         return by_lapack(s, lam)
     return by_platform(s, lam, cpu=on_cpu, default=by_lapack)

@@ -3,14 +3,20 @@
 import contextlib
 import contextvars
 import functools
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import scipy.linalg  # noqa: F401  Only libraries that are loaded can be found.
 from threadpoolctl import ThreadpoolController
 
+from ukpjax._linalg.devices import device_of
+from ukpjax._linalg.programs import compiled, is_traced
+
+_MOST_THREADS, _LEAST_SHARE = 4, 4  # Each thread needs a workspace of its own.
 _pools = functools.cache(ThreadpoolController)
 
 
@@ -19,6 +25,26 @@ def one_thread(small: bool = True) -> Iterator[None]:
     """For small solves. BLAS threads spin as they wait, and on a busy machine stall each other."""
     with _pools().limit(limits=1 if small else None, user_api="blas"):
         yield
+
+
+def own_threads(arrays: Any, mesh: Any) -> int:
+    """How many may share the work on `arrays`: several only on a CPU, under no transformation."""
+    free = mesh is None and device_of(arrays).platform == "cpu" and not is_traced(arrays)
+    return min(os.cpu_count() or 1, _MOST_THREADS) if free else 1
+
+
+def in_shares(function: Callable[[list[Any]], Any], items: list[Any], threads: int) -> Any:
+    """`function(items)`, which stacks a result for each, from shares of one size."""
+    if (threads := min(threads, len(items) // _LEAST_SHARE)) < 2:
+        return function(items)
+    size = -(-len(items) // threads)
+    shares = [(2 * items)[i * size : (i + 1) * size] for i in range(threads)]
+    return _joined(on_threads(function, shares), len(items))
+
+
+@compiled
+def _joined(parts: list[Any], count: int) -> Any:
+    return jax.tree.map(lambda *x: jnp.concatenate(x)[:count], *parts)
 
 
 def on_threads(function: Callable[[Any], Any], items: list[Any]) -> list[Any]:

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -25,13 +24,14 @@ from ukpjax._compare.tolerance.ranks import (
 from ukpjax._compare.tolerance.tiled_pairs import in_halves, tiled_table
 from ukpjax._door import check_running, is_concrete
 from ukpjax._linalg.devices import device_of, free_memory, working_memory
-from ukpjax._linalg.programs import constant, is_readable
+from ukpjax._linalg.programs import constant, is_readable, is_traced
+from ukpjax._linalg.threads import own_threads
 from ukpjax._linalg.tiles import Tiling
 from ukpjax._progress import progress_bar
 from ukpjax.solvers import Deflated
 
 DEFAULT_TOL = 1e-3
-_THREADS = 4  # Each holds sums of its own.
+_BOTH = 3  # The exact route's own compiling, in units of `COMPILATION`. A mixed grid pays for both.
 _OVERHEAD = 2e9  # Operations for each representation, below which the exact route is as quick.
 
 
@@ -88,7 +88,7 @@ class Tolerance:
             return True
         able = whole.dtype == np.float32 and len(whole.rows[0]) <= settings.MOST_ROWS
         dear = whole.route.solver.cost(whole.task(m)) > COMPILATION or not self._fits(whole)
-        return able and dear and _is_plain(whole)
+        return able and dear and is_concrete(whole) and not is_traced(whole)
 
     def _fixed(self, whole: Comparison, m: int | None) -> Table:
         """At the given rank, with NaN where that misses the tolerance."""
@@ -156,7 +156,8 @@ class Tolerance:
         """The λ to deflate, so that the whole grid costs least; all, if nothing else fits."""
         tops = ranks.max(axis=0)
         # Those who pass `tol` may call again and again. By default, one call must repay compiling.
-        overhead = len(ranks) * _OVERHEAD + (0 if self.tol else COMPILATION)
+        compiling = 0 if self.tol else COMPILATION
+        overhead = len(ranks) * _OVERHEAD + compiling
 
         def cost(rank: int) -> float:
             rest, task = np.flatnonzero(tops > rank), whole.task(m)
@@ -165,7 +166,7 @@ class Tolerance:
                 return work
             part = whole.at(rest, m)
             exact = part.route.solver.cost(part.task(m)) if self._fits(part) else math.inf
-            return exact + (work if rank else 0)
+            return exact + (work + _BOTH * compiling if rank else 0)
 
         least, rank = min((cost(rank), rank) for rank in {0, *tops[tops <= most].tolist()})
         return (tops <= rank) | math.isinf(least)
@@ -187,9 +188,7 @@ class Tolerance:
         count, budget = len(whole.rows), self._budget(whole)
         self.highest = max(self.highest, int(ranks.max()))
         if count <= 2 or memory_at(whole, ranks.max(), count) <= budget:
-            device = device_of(whole.rows, self.mesh)
-            own = device.platform == "cpu" and self.mesh is None
-            threads = min(os.cpu_count() or 1, _THREADS) if own and _is_plain(whole) else 1
+            device, threads = device_of(whole.rows, self.mesh), own_threads(whole, self.mesh)
             # Decomposing holds one tile, and comparing one for each representation, λ and thread.
             first, second = (
                 Tiling.within(budget / 8 / n, device, self.mesh) for n in (2, ranks.size * threads)
@@ -234,11 +233,6 @@ def within(
     tiling = Tiling.within((limit or math.inf) / 32, device_of(both.rows, mesh), mesh)
     solver = Deflated(max(search.highest, least_rank), tiling)
     return both._replace(route=dataclasses.replace(both.route, solver=solver, lam=lam))
-
-
-def _is_plain(whole: Comparison) -> bool:
-    """Whether it is under no transformation."""
-    return is_concrete(whole) and is_readable(whole)
 
 
 def _joined(first: Table, second: Table, order: np.ndarray) -> Table:

@@ -22,7 +22,7 @@ from ukpjax._linalg.batching import batch_map, count_of, each_pair, member, repl
 from ukpjax._linalg.products import across_rows, diagonal, matmul
 from ukpjax._linalg.programs import compiled, constant
 from ukpjax._linalg.separation import squared_separation
-from ukpjax._linalg.threads import on_threads, one_thread
+from ukpjax._linalg.threads import in_shares, on_threads, one_thread
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._gram import Gram
 from ukpjax.solvers.deflated import PROBES, Deflated, Deflation, Split, probes
@@ -46,7 +46,7 @@ def tiled_table(
     """The table, and how far each of its squares may be off.
 
     `ranks` is (representations, L). With `lean`, tiles use only the leading part of each rank.
-    The first tiling is for decomposing, and the others share the comparing.
+    The first tiling is for decomposing, and the others share the comparing, one to a thread.
     """
     members: dict[tuple[int, int], list[int]] = {}
     for i, x in enumerate(whole.rows):
@@ -61,7 +61,8 @@ def tiled_table(
             grams, shapes = _scaled(whole.among(some), whole.dtype)  # Runs as the next compiles.
             solver = Deflated(max(top), tilings[0], masked=whole.mask is not None)
             route = dataclasses.replace(whole.route, solver=solver)
-            group = _decomposed(route, grams, shapes, level, whole.relative)
+            decomposed = partial(_decomposed, route, grams, shapes, level, whole.relative)
+            group = in_shares(decomposed, list(np.arange(len(some), dtype="u4")), len(tilings) - 1)
             groups.append(group._replace(split=group.split._replace(gram=grams)))
         settings = whole.route, groups, levels, order, m
         sums = on_threads(partial(_swept, *settings), tilings[1:])
@@ -98,10 +99,13 @@ def _scaled(part: Comparison, dtype: Any) -> tuple[Gram, Shape]:
 
 
 @partial(compiled, hurried=True)
-def _decomposed(route: Any, grams: Gram, shapes: Shape, level: Any, relative: bool) -> _Group:
-    """The group, without its `grams`, which a program would copy to return."""
+def _decomposed(
+    route: Any, grams: Gram, shapes: Shape, level: Any, relative: bool, share: list[Array]
+) -> _Group:
+    """A `share` of the group, without its `grams`, which a program would copy to return."""
 
-    def one(route: Route, gram: Gram, shape: Shape) -> _Group:
+    def one(route: Route, stacks: tuple[Gram, Shape], index: Array) -> _Group:
+        gram, shape = member(stacks, index)
         sketch = route.solver.read(dataclasses.replace(gram, kernel=route.kernel))
         split = route.solver.decompose(sketch).truncated(max(level))
 
@@ -112,11 +116,11 @@ def _decomposed(route: Any, grams: Gram, shapes: Shape, level: Any, relative: bo
         outline = _over_grid(_outline, route, split, level) if relative else None
         return _Group(split._replace(gram=None), smoothed.swapaxes(0, 1), health, outline)
 
-    def each(route: Route, grams: Gram, shapes: Shape) -> _Group:
+    def each(route: Route, stacks: tuple[Gram, Shape], share: Array) -> _Group:
         _, n, width = grams.x.shape
-        return batch_map(partial(one, route), grams, shapes, entries=n * (max(level) + width))
+        return batch_map(partial(one, route, stacks), share, entries=n * (max(level) + width))
 
-    return replicated(each, route.solver.tiling.mesh, route, grams, shapes)
+    return replicated(each, route.solver.tiling.mesh, route, (grams, shapes), jnp.stack(share))
 
 
 def _outline(h: Deflation) -> tuple[Float[Array, " n"], Float[Array, ""]]:
