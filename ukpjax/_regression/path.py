@@ -175,11 +175,11 @@ def _judged(
     shorter = jnp.where(how == _TAKE, jnp.isfinite(length), ~idle & (length < best.length))
     kept = chosen(shorter, (state, kernel, nuggets, scales, length), best[:5])
 
-    # The dearest term goes first, and of equals the lightest. The others then stand in for it.
+    # The term with the most parameters for its weight goes first, so that cheap ones can stand in.
     theta, tried = jnp.abs(kept[0].kernel.raw_theta), best.tried | best.dropped & (how == _TRY)
-    prices = jnp.array([term._free_numbers(n) for term in kernel.terms])
+    prices = jnp.array([term._free_numbers(n) + 1e-6 for term in kernel.terms]) / theta
     left = (theta != 0) & ~tried & (jnp.count_nonzero(theta) > 1)
-    dropped = left & (jnp.arange(len(theta)) == jnp.where(left, prices - theta, -jnp.inf).argmax())
+    dropped = left & (jnp.arange(len(theta)) == jnp.where(left, prices, 0).argmax())
     stop = jnp.where(left.any(), _FOREVER, 0).astype(np.int32)
     return Position._make([*kept, tried, dropped, stop, mixed(best.seed + 1)]), found
 
