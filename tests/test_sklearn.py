@@ -72,6 +72,8 @@ def test_frames_as_they_come(estimator):
     fitted = estimator(kernels.Gaussian(np.full(4, 2.0)), steps=20, random_state=0).fit(x, y)
     assert fitted.model_.schema.kinds == ("category", "category", "date", "number")
     assert fitted.score(test, truth) > 0.85
+    ids = [f"r{i}" for i in range(200)]
+    assert fitted.score(test.set_axis(ids), pd.Series(truth, ids)[::-1]) > 0.85
     digits = test["site"] != "far"  # These rows alone would pass for numbers.
     found = pickle.loads(pickle.dumps(fitted)).predict(test[digits].iloc[:, ::-1])
     assert found.tolist() == pytest.approx(fitted.predict(test)[digits].tolist())

@@ -133,6 +133,12 @@ class KernelFlowRegressor(MultiOutputMixin, RegressorMixin, _KernelFlow):
         x = self._queries(X)
         return self.model_.predict(x, return_std=True) if return_std else self.model_.predict(x)
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R², with rows and outputs matched by their labels."""
+        X, y, sample_weight = aligned({"X": X, "y": y, "sample_weight": sample_weight})
+        check_is_fitted(self)
+        return super().score(X, self.model_._targets(y), sample_weight)
+
 
 class KernelFlowClassifier(ClassifierMixin, _KernelFlow):
     """Kernel logistic regression, with a kernel that `ukpjax.fit` learns from labels coded as ±1.
@@ -179,3 +185,7 @@ class KernelFlowClassifier(ClassifierMixin, _KernelFlow):
         """The most probable class."""
         scores = self.decision_function(X)
         return self.classes_[(scores > 0).astype(int) if scores.ndim == 1 else scores.argmax(1)]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Accuracy, with rows matched by their labels."""
+        return super().score(*aligned({"X": X, "y": y, "sample_weight": sample_weight}))

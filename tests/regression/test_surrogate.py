@@ -2,6 +2,7 @@
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 from scipy.spatial.distance import cdist
 
@@ -69,6 +70,16 @@ def test_updates_condition_on_the_new_rows_and_seldom_compile(model, compilation
     check(grown := grown.update(X[60:], Y[60:]), 130)
     assert grown.ridge.x.shape == (130, 2)
     check(model, N)
+
+
+def test_an_update_matches_outputs_by_name(tmp_path):
+    y = pd.DataFrame({"heat": Y, "cost": X[:, 0] + Y / 50})
+    ukpjax.save(tmp_path / "model", ukpjax.fit(X[:N], y[:N], kernels.Matern12(), key=KEY))
+    model, new = ukpjax.load(tmp_path / "model"), y[N : N + 3]
+    same = (model.update(X[N : N + 3], t) for t in (new.to_numpy(), new[["cost", "heat"]]))
+    np.testing.assert_array_equal(*(each.predict(QUERIES) for each in same))
+    with pytest.raises(ValueError, match="lacks the column"):
+        model.update(X[N : N + 3], new.rename(columns={"cost": "price"}))
 
 
 def test_bad_updates_are_refused(model):

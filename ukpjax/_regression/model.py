@@ -25,6 +25,8 @@ from ukpjax._door import (
     fetched,
     is_concrete,
 )
+from ukpjax._door.arrays import opened
+from ukpjax._door.tables import Table
 from ukpjax._flows.precision import in_float64
 from ukpjax._flows.predictor import Predictor
 from ukpjax._flows.ridge import KernelRidge, root
@@ -112,6 +114,7 @@ class Model(Stored, _Doubled):
     _encoding: Encoding | None = None
     _spread: Spread | None = None
     _used: Int[np.ndarray, ""] | None = None  # The rest of the predictor's rows are spare places.
+    _outputs: tuple[str, ...] | None = eqx.field(static=True, default=None)  # If y named several.
 
     @property
     def kernel_in_units(self) -> Kernel:
@@ -214,7 +217,7 @@ class Model(Stored, _Doubled):
             raise TypeError("`update` may have to enlarge the model, so it cannot be traced.")
         x, y = aligned({"x": x, "y": y})
         rows, k = jax.device_get(self._read(x)[0]), self.y_shift.size
-        targets = np.asarray(jax.device_get(described(y, "y", missing=True)[0]), np.float64)
+        targets = self._targets(y)
         check_paired(rows, targets, 0)
         if targets.shape[1] != k:
             raise ValueError(f"`y` has {targets.shape[1]} output(s), but the model has {k}.")
@@ -227,6 +230,12 @@ class Model(Stored, _Doubled):
         warn_of_gaps(targets, np.arange(len(targets)))
         model, precise = self._updated(rows, targets), self._precise
         return model if precise is self else model._with(precise._updated(rows, targets))
+
+    def _targets(self, y: Any) -> Float[np.ndarray, "n k"]:
+        """Several outputs are matched by name, where both sides have names."""
+        if self._outputs and isinstance(named := opened(y, "y"), Table):
+            y = Schema.numeric(len(self._outputs), self._outputs).matched(named, "y")
+        return np.asarray(jax.device_get(described(y, "y", missing=True)[0]), np.float64)
 
     def _updated(self, rows: np.ndarray, targets: np.ndarray) -> "Model":
         k, intercept = self.y_shift.size, self._intercept(rows)

@@ -31,7 +31,7 @@ class Prepared(NamedTuple):
     levels: Levels
     x_shift: Float[np.ndarray, " p"]
     x_scale: Float[np.ndarray, " p"]
-    y_eps: Float[np.ndarray, " k"]
+    targets: Schema
     outputs: tuple[int, ...]
     labels: Any  # Those of the user's rows, if they had any.
 
@@ -95,7 +95,7 @@ def prepared(
     places = np.full(given, -1)
     places[kept] = sets
     x = points if standardize and not codes.any() else standardised(x, shift, scale)
-    units = schema, encoding, levels, shift, scale, targets.eps, outputs, labels
+    units = schema, encoding, levels, shift, scale, targets, outputs, labels
     return Prepared(x, rows, y[rows], np.bincount(sets, weights), places, *units)
 
 
@@ -110,7 +110,7 @@ def _as_they_are(
     scale = jnp.where(scale > 0, scale, np.inf)
     if kernel is not None and not standardize:
         shift, scale = shift * kernel._shiftable(schema.width), jnp.ones_like(scale)
-    units: Any = schema, encoding, levels, shift, scale, targets.eps, outputs, None
+    units: Any = schema, encoding, levels, shift, scale, targets, outputs, None
     return Prepared(standardised(x, shift, scale), rows, y, weights, rows, *units)
 
 

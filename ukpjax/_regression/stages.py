@@ -131,5 +131,6 @@ def assembled(
     )
     count = np.array(len(ridge.x) if problem.layout.solver.thin else len(rows.y), np.int32)
     ridge = dataclasses.replace(ridge, kernel=kernel)
-    rest: Any = *by_output, table.schema, table.encoding, bars.spread, count
+    names = table.targets.names if len(rows.y_scale) > 1 else None
+    rest: Any = *by_output, table.schema, table.encoding, bars.spread, count, names
     return Model(kernel, path, ridge, table.x_shift, table.x_scale, *rest)

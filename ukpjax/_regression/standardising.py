@@ -99,7 +99,7 @@ def standardised_rows(table: Prepared, kernel: Kernel, groups: int, noise: Any) 
         constant = fetched(constant_at(kernel, rows_at(table.x, table.rows[order])))[:, None]
         y, shift, scale = _through_operators(y, constant, weights[:, None] * used)
     else:
-        shift, scale = shift_and_scale(y, table.y_eps, weights)
+        shift, scale = shift_and_scale(y, table.targets.eps, weights)
         y = y - shift[None]
     xp, unit = namespace(y, noise), weights.mean()
     divisor = xp.where(scale > 0, scale, np.inf)
