@@ -127,6 +127,19 @@ class Warped(SharingKernel, Stored):
         return f"{factor_text(self.kernel, None)}[{name}(x)]"
 
 
+@jax.custom_jvp
+def _weighted(weight: Float[Array, ""], values: Array) -> Array:
+    return jnp.where(weight != 0, weight * values, 0)
+
+
+@_weighted.defjvp
+def _weighted_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Any, Any]:
+    # If both passes share the weight, XLA stores it as a whole matrix and breaks up their fused
+    # loops. The barrier makes it look like another number.
+    weight, values = lax.optimization_barrier(primals[0]), primals[1]
+    return _weighted(*primals), tangents[0] * values + weight * tangents[1]
+
+
 class Dictionary(Combination):
     """`Σ θᵢ² kᵢ`, the kernel that Sparse Kernel Flows prunes.
 
@@ -164,11 +177,11 @@ class Dictionary(Combination):
         return eqx.tree_at(lambda k: (k.terms, k.raw_theta), self, (terms, weights))
 
     def _combine(self, values: list[Array]) -> Array:
-        pairs = zip(self.theta, values, strict=True)
-        return reduce(jnp.add, [jnp.where(theta != 0, theta**2 * k, 0) for theta, k in pairs])
+        return reduce(jnp.add, map(_weighted, self.theta**2, values))
 
     def _evaluate(self, pairs: Pairs) -> Array:
-        if len(pairs.x) == 1:
+        # Terms with no lengthscale for each column gain more by sharing their distances.
+        if len(pairs.x) == 1 or not any(map(np.ndim, jax.tree.leaves(self.terms))):
             return super()._evaluate(pairs)
         # A branch costs an accelerator more than a term does, since it waits for the host.
         return by_platform(
