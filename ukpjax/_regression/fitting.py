@@ -77,7 +77,7 @@ def fit(
             default joins ρ with the batch's code length and the error on its half.
         refit: What it descends after that. The default is the same.
         optimizer: In place of Adam. It sees flat vectors, and a falling pace scales its updates.
-        steps: Steps before any term is dropped, and in the last refit; fewer on a single batch.
+        steps: Steps before any term is dropped. The later stages take theirs in proportion.
         batch_size: Rows in a batch. On many rows, the last refit takes four times as many.
         rank: Solve with this many Nyström landmarks, in time and memory linear in n.
         memory_limit: Bytes that an exact fit may need; by default, the device's. Past it, the rows

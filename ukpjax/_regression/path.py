@@ -60,6 +60,7 @@ class Path:
     sample: Sample
     settings: Settings
     bar: Any
+    stretch: int  # The steps in which the other terms make up for one that is dropped.
 
     def judged(self, best: Position, state: FlowState, how: int) -> tuple[Position, Candidate]:
         rest = self.flow.frame, self.sample, np.array(how), self.settings.criterion
@@ -92,8 +93,8 @@ class Path:
 
         If the code is then no shorter, the next goes on from where that one began.
         """
-        steps, refit = max(self.settings.steps // 6, CHUNK), self.settings.refit
-        stretch = Stretch(steps, pace=0.7, noise_l1=0.3, share=_SHARE)
+        refit = self.settings.refit
+        stretch = Stretch(max(self.stretch, CHUNK), pace=0.7, noise_l1=0.3, share=_SHARE)
 
         def without_one(best: Position, _: Any) -> tuple[Position, Candidate]:
             state = self.flow(best.state, stretch, refit, best.seed, best.dropped, best.stop)
@@ -120,7 +121,7 @@ class Path:
             flow = dataclasses.replace(flow, batch_size=POOL * flow.batch_size, close=False)
         # On a table that is one batch, ρ can be lowered by a prior that only the first half pays.
         one = self.flow.is_one_batch
-        stretch = Stretch(-(-steps // 2) if larger or one else steps, share=_SHARE if one else 1)
+        stretch = Stretch(-(-steps // 2) if larger or one else 2 * steps, share=_SHARE if one else 1)
         state = flow(winner.state, stretch, self.settings.refit, winner.seed)
         return self.judged(winner, state, _TAKE)[0]
 

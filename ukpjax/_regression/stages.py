@@ -63,7 +63,8 @@ def learned(problem: Problem, whole: Sample, key: Any, bar: Any) -> tuple[Positi
     flow = Flow(frame, sample, n, int(settings.batch_size), not states_units(dictionary), *training)
     if flow.is_one_batch and not given and working_dtype() == np.float32:
         settings = settings._replace(steps=-(-settings.steps // 2))  # Its gradients are steady.
-    path = Path(flow, scored, settings, bar)
+    # The default terms overlap, so the others soon stand in for one.
+    path = Path(flow, scored, settings, bar, settings.steps // (3 if given else 12))
     if not is_traced(start):
         with ahead():
             flow.rehearse(start.state, settings.loss, start.seed)
