@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import ukpjax
@@ -160,3 +161,19 @@ def test_stacks_and_long_parameters_print():
     stack = jax.vmap(lambda t: K.Dictionary([K.Gaussian(t), K.Linear()], t * jnp.arange(2.0)))
     assert str(stack(jnp.ones(3)).pruned()) == "Dictionary(Linear), stacked in shape (3,)"
     assert str(K.Gaussian(np.arange(1, 129))) == "Gaussian(lengthscale=[128 values from 1 to 128])"
+
+
+def test_fit_trains_an_embedding_of_integer_ids():
+    rng = np.random.default_rng(0)
+    ids, values = rng.integers(7, size=60), rng.normal(size=7)
+    kernel = K.Warped(K.Gaussian(), eqx.nn.Embedding(7, 2, key=KEY))
+    model = ukpjax.fit(ids, values[ids] + 0.05 * rng.normal(size=60), kernel, key=KEY, steps=30)
+    np.testing.assert_allclose(model.predict(np.arange(7)), values, atol=0.1)
+
+
+def test_fit_leaves_a_frozen_projection_beside_a_category():
+    x = pd.DataFrame(np.random.default_rng(0).normal(size=(30, 2)), columns=["a", "b"])
+    x["kind"], kernel = np.resize(["new", "old", "used"], 30), K.Projected(K.Gaussian(), 3)
+    model = ukpjax.fit(x, np.sin(x["a"] + x["b"]), K.freeze(kernel), key=KEY, noise=0.1, steps=10)
+    found = model.kernel.terms[0].kernel
+    assert not np.any(found.mixing) and found.kernel.lengthscale == 1

@@ -67,7 +67,9 @@ def load(path: PathLike, *, template: Any = None) -> Any:
     except TemplateError as error:
         raise ValueError(f"{path} {error}") from None
     except LookupError as error:
-        raise ValueError(f"{path} holds {error}, which is unknown here. Upgrade ukpjax.") from None
+        raise ValueError(
+            f"{path} holds {error}, which this version of ukpjax does not know. Upgrade ukpjax."
+        ) from None
     except ValueError as error:  # A `Reference` is factored anew, which this device may not hold.
         raise ValueError(f"{path} is damaged, or cannot be rebuilt here: {error}") from None
     except (TypeError, AttributeError) as error:
