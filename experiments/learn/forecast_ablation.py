@@ -1,7 +1,7 @@
 """What each stage and tuned constant of `delay="auto"` buys: the default, with one taken out.
 
-The series are monthly ones of M3 that `real_series` does not test on, and the systems are among
-those that guided the defaults.
+The series are monthly ones of M3 that `real_series` does not test on, and single ones for stages
+that M3 does not call on. The systems are among those that guided the defaults.
 """
 
 import contextlib
@@ -10,7 +10,7 @@ import time
 import warnings
 from collections.abc import Iterator
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import jax
@@ -18,7 +18,7 @@ import numpy as np
 
 import ukpjax
 from experiments import Count, NonNegative, Output
-from experiments.learn import attractors
+from experiments.learn import attractors, real_series
 from ukpjax._forecast.selection import best_rule
 from ukpjax._forecast.stretches import Z90
 
@@ -51,16 +51,24 @@ class Systems:
 
 
 @dataclasses.dataclass(frozen=True)
+class Series:
+    name: Literal["sunspots", "airline", "strong season", "two seasons"]
+    without: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
 class Config:
     seed: int
     m3: int  # How many series, after leaving out the 100 that the seed draws for `real_series`.
     m3_without: tuple[str, ...]
+    series: tuple[Series, ...]
     systems: tuple[Systems, ...]
     train: Count
     horizon: Count
 
     def __post_init__(self) -> None:
-        stages = {*self.m3_without, *(stage for group in self.systems for stage in group.without)}
+        groups = (*self.series, *self.systems)
+        stages = {*self.m3_without, *(stage for group in groups for stage in group.without)}
         if unknown := stages - {*STAGES}:
             raise ValueError(f"{sorted(unknown)} are not among the stages {[*STAGES]}")
 
@@ -72,6 +80,12 @@ def run(config: Config, out: Output) -> dict[str, Any]:
         name, work = f"M3 without {stage}", partial(_on_m3, stage, config, rules)
         results[name] = out.cached(name, work, uses=["seed", "m3"])
         print(name, results[name], flush=True)
+    for series in config.series:
+        for stage in "nothing", *series.without:
+            name = f"{series.name} without {stage}"
+            work = partial(_on_series, series.name, stage, config.seed)
+            results[name] = out.cached(name, work, uses=["seed"])
+            print(name, results[name], flush=True)
     length = config.train + 2 * config.horizon
     for group in config.systems:
         for name in group.names:
@@ -113,6 +127,26 @@ def _on_m3(stage: str, config: Config, rules: dict[Any, Any]) -> dict[str, float
         errors, naive = np.abs(mean[:, 0] - future), np.abs(past[12:] - past[:-12]).mean()
         scores.append((errors.mean() / naive, np.mean(errors <= Z90 * std[:, 0])))
     return dict(zip(("mase", "coverage"), np.mean(scores, axis=0).tolist(), strict=True))
+
+
+def _on_series(name: str, stage: str, seed: int) -> dict[str, Any]:
+    """Forecasts of 12 rows from 16 origins in the last fifth."""
+    clock = np.arange(700 if name == "two seasons" else 150)
+    values = np.random.default_rng(seed).standard_normal(len(clock))
+    if name == "two seasons":
+        values += 5 * np.sin(clock * np.pi / 12) + 5 * (clock % 168 >= 120)
+    elif name == "strong season":
+        values += 300 * np.sin(clock * np.pi / 6)
+    else:
+        values = real_series.load(name)
+    origins = np.linspace(0.8 * len(values), len(values) - 12, 16).astype(int)
+    with _without(stage):
+        forecaster = ukpjax.fit_forecaster(values[: origins[0]], key=jax.random.key(seed))
+        histories = [values[:origin] for origin in origins]
+        mean, std = forecaster.forecast(histories, steps=12, return_std=True)
+    errors = mean[..., 0] - values[origins[:, None] + np.arange(12)]
+    sizes = np.sqrt(np.mean(errors**2)), std.mean(), np.mean(np.abs(errors) <= Z90 * std[..., 0])
+    return dict(zip(("rmse", "std", "coverage"), sizes, strict=True))
 
 
 def _on_system(system: dict[str, Any], noise: float, stage: str, config: Config) -> dict[str, Any]:
