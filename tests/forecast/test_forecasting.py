@@ -32,7 +32,7 @@ def test_noise_free_dynamics_are_learned_beyond_float32(forecaster):
     np.testing.assert_allclose(ahead[0], SERIES[150], atol=1e-5)
     np.testing.assert_allclose(ahead, SERIES[150:160], atol=1e-2)
     assert not jax.config.jax_enable_x64
-    assert "on u[t], v[t], Δu[t], Δv[t]" in forecaster.formula(["u", "v"])
+    assert "on standardised u[t], v[t], Δu[t], Δv[t]" in forecaster.formula(["u", "v"])
 
 
 def test_a_variable_that_is_exactly_linear_does_not_starve_the_other():
