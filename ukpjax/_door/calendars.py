@@ -221,7 +221,7 @@ def _grid(first: Any, size: float, rule: Any, count: int) -> np.ndarray:
         return np.array([float(f"{value:.15g}") for value in first + size * np.arange(count)])
     if rule in _EVEN:
         unit, per_day = ("ns", 864e11) if size < 1e-8 else ("us", 864e8)
-        return first + np.timedelta64(round(size * per_day), unit) * np.arange(count)
+        return first + np.array(round(size * per_day), f"m8[{unit}]") * np.arange(count)
     name, _, slots = str(rule).partition(":")
     if name not in ("day", "week", "month"):
         return pd.date_range(first, periods=count, freq=rule, unit="us").to_numpy()

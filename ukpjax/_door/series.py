@@ -182,7 +182,8 @@ def _timeline(own: Times, times: Any, shape: Any, name: str, how: Reading) -> tu
     fitted = how.schema.clock if how.schema and steps else None
     timed = fitted in TIMED if steps else how.timed or times is not None
     rows = np.arange(length) if own is None else in_order(own, name)
-    past, in_turn = None if own is None else own.take(rows), np.arange(len(rows) + steps)
+    past: Times = None if own is None else own.take(rows)
+    in_turn = np.arange(len(rows) + steps)
     if times is not None:
         times, kind = _as_times(times)
         labelled, moved = hasattr(times, "nlevels"), np.append(rows, length + np.arange(steps))
@@ -213,10 +214,10 @@ def _timeline(own: Times, times: Any, shape: Any, name: str, how: Reading) -> tu
         if (calendar := calendar_of(past, fitted)) is None and len(rows) == 1:
             return rows, in_turn[: 1 + steps], None, None, None, ()
         if calendar is None:
-            gaps, usual = np.diff(elapsed(past)), f" of {fitted.split()[0]:.8}" if fitted else ""
+            gaps, step = np.diff(elapsed(past)), f" of {fitted.split()[0]:.8}" if fitted else ""
             raise ValueError(
                 f"The times of `{name}` are {gaps.min():.6g} to {gaps.max():.6g} apart, but the "
-                f"forecaster knows only equal steps{usual} (in days, for dates). Resample it."
+                f"forecaster knows only equal steps{step} (in days, for dates). Resample it."
             )
     usual = calendar or Calendar(usual_gap(np.diff(elapsed(past))))
     places, cycles = usual.places, usual.cycles(past)
