@@ -227,12 +227,16 @@ def test_the_default_takes_a_route_for_each_lam(large, ranks):
     assert ranks == [32]
 
 
-def test_a_grid_is_not_split_where_two_routes_would_not_repay_compiling(monkeypatch, ranks):
-    monkeypatch.setattr(tolerance, "COMPILATION", 6e8)
-    ukpjax.pairwise([A, B], lam=[0.03, 1.0, 3.0])
-    assert ranks == [128]
-    ukpjax.pairwise([A, B], lam=[0.03, 1e-4, 1.0, 3.0])
-    assert ranks == [128]
+@pytest.mark.parametrize(
+    ("rows", "tol", "count"), [(1500, None, 0), (1500, 1e-3, 3), (4000, None, 3)]
+)
+def test_a_grid_is_split_only_where_two_routes_repay_compiling(rows, tol, count, monkeypatch):
+    monkeypatch.undo()
+    x = np.random.default_rng(0).standard_normal((rows, 256), np.float32)
+    whole = comparison(dict.fromkeys("abcdefghijklmnop", x), lam=[1e-4, 0.03, 0.1, 1.0])
+    search = tolerance.Tolerance(tol, None, lambda _: 0)
+    chosen = search._chosen(whole, None, np.tile([2**14, 160, 64, 32], (16, 1)), 640)
+    assert not chosen[0] and chosen.sum() == count
 
 
 def test_the_default_stays_exact_where_it_promises_to(large, ranks):
