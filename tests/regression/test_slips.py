@@ -53,7 +53,7 @@ def fitted(x, y):
 
 @pytest.mark.parametrize(("count", "lift"), [(8, 50), (2, -1000)])
 def test_a_rare_group_is_fitted(count, lift):
-    marked, new = ROWS < count, np.c_[RNG.uniform(-1, 1, (50, 2)), np.arange(50) % 2]
+    marked, new = np.arange(200) < count, np.c_[RNG.uniform(-1, 1, (50, 2)), np.arange(50) % 2]
     found = fitted(np.c_[X[:, :2], marked], Y + lift * marked).predict(new)
     expected = np.sin(2 * new[:, 0]) + 0.5 * new[:, 1] + lift * new[:, 2]
     np.testing.assert_allclose(found, expected, atol=abs(lift) / 25)

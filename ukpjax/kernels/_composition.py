@@ -156,7 +156,9 @@ class Dictionary(Combination):
         count = len(self.terms)
         weights = np.full(count, count**-0.5) if theta is None else stored(theta, "theta")
         if weights.shape != (count,):
-            raise ValueError(f"`theta` has shape {weights.shape}. Pass one per term: {count}.")
+            raise ValueError(
+                f"`theta` has shape {weights.shape}. Pass one entry per term: {count}."
+            )
         if is_concrete(weights) and not np.isfinite(weights).all():
             raise ValueError(f"`theta` must be finite, but is {weights}.")
         self.raw_theta = weights
