@@ -11,9 +11,10 @@ TARGET = oracles.layer(128, 8, 0) * np.float32([3, 3, 1, 1, 1, 1, 1, 1])
 GRID = {"lam": [1e-3, 1.0], "lengthscale": [1.0, 2.0]}
 
 
-def test_more_noise_is_further_at_every_setting():
+def test_more_noise_is_further_at_every_setting(capsys):
     reps = {noise: oracles.nearby(TARGET, noise) for noise in (0.5, 0.1)}
-    found = ukpjax.ranking(TARGET, reps, **GRID)
+    found = ukpjax.ranking(TARGET, reps, progress=True, **GRID)
+    assert "factorising" in capsys.readouterr().err
     assert found.stable and found.order == (0.1, 0.5)
     expected = oracles.distance(
         TARGET, reps[0.5], 1e-3, gram=partial(oracles.gaussian, lengthscale=2)

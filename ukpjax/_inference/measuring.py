@@ -16,17 +16,9 @@ from ukpjax._compare.comparisons import Comparison
 from ukpjax._compare.medians import MEDIAN_ROWS
 from ukpjax._compare.norms import schatten_order
 from ukpjax._compare.precision import Table, doubtful
-from ukpjax._door import (
-    AnyArray,
-    Named,
-    ResolutionWarning,
-    check_choice,
-    check_count,
-    check_fraction,
-    checked_rows,
-    group_numbers,
-    is_concrete,
-)
+from ukpjax._door import AnyArray, Named, ResolutionWarning, is_concrete
+from ukpjax._door.options import check_choice, check_count, check_fraction
+from ukpjax._door.representations import checked_rows, group_numbers
 from ukpjax._inference.estimates import Estimate
 from ukpjax._inference.runs import ROWS, in_runs
 from ukpjax._inference.subsamples import SMALL, Part, Statistic, Values, limits, subsampled
@@ -147,12 +139,13 @@ def estimated(
 
 def ukp(left: Named, right: Named | None, options: dict[str, Any]) -> Measured:
     """`pairwise`, with its warnings as values."""
+    progress = options.pop("progress", False)
     whole, plan = planned(left, right, **options)
     _check_readable(whole)
     names, (count, ridges), m = [*left, *(right or ())], whole.sizes, len(left)
 
     def checked(part: Comparison) -> tuple[np.ndarray, resolution.Health]:
-        distances, table = jax.device_get(plan.run(part))
+        distances, table = jax.device_get(plan.run(part, progress))
         resolution.check_factored(table.squares, table.health, names)
         return distances, table.health
 
