@@ -1,6 +1,5 @@
 """`tol=` is met, against the float64 oracle, whichever route it takes."""
 
-import dataclasses
 import math
 import re
 from functools import partial
@@ -16,7 +15,7 @@ from tests import oracles
 from ukpjax import kernels
 from ukpjax._compare import comparisons
 from ukpjax._compare.comparisons import comparison
-from ukpjax._compare.precision import Table, of_pair
+from ukpjax._compare.precision import Table, refined
 from ukpjax._compare.resolution import Health
 from ukpjax._compare.tolerance import ranks as ladder
 from ukpjax._compare.tolerance import refinement as tolerance
@@ -311,11 +310,11 @@ def test_explain_gives_as_many_tasks_as_asked_for():
 def test_the_float64_retry_leaves_the_mesh():
     tiling = tiles.Tiling(150, jax.make_mesh((1,), ("devices",)))
     both, meshes = comparison({"a": A, "b": B}), []
-    both = both._replace(route=dataclasses.replace(both.route, solver=Deflated(32, tiling)))
+    both = both.routed(solver=Deflated(32, tiling))
 
-    def doubtful(part):
+    def doubtful(part, *_):
         meshes.append(part.route.solver.tiling.mesh)
         return Table(np.ones((1, 1, 1), part.dtype), Health(*np.ones((5, 2, 1), part.dtype)))
 
-    of_pair(doubtful, both, 1e-3, None)
+    refined(doubtful(both), both, doubtful, both.memory(), tol=1e-3)
     assert meshes == [tiling.mesh, None]

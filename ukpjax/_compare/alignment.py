@@ -12,18 +12,10 @@ from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import tokens
 from ukpjax._compare.distances import between_two, squared_distance
-from ukpjax._door import (
-    AnyArray,
-    Named,
-    as_floats,
-    as_mask,
-    check_count,
-    check_finite,
-    check_key,
-    check_one_lam,
-    is_concrete,
-    paired_layers,
-)
+from ukpjax._door.arrays import AnyArray, as_floats, check_finite, is_concrete
+from ukpjax._door.layers import Named, paired_layers
+from ukpjax._door.options import check_count, check_key, check_one_lam
+from ukpjax._door.representations import as_mask
 from ukpjax._linalg.batching import batch_map, stacked
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel

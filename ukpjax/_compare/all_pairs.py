@@ -13,7 +13,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import blocks, norms, settings
-from ukpjax._compare.comparisons import Comparison, comparison
+from ukpjax._compare.comparisons import Comparison, comparison, pair_count
 from ukpjax._compare.distances import Representation, between_fingerprints, finished
 from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._compare.precision import Table, report
@@ -144,7 +144,6 @@ class Plan:
     mesh: Mesh | None
 
     def run(self, whole: Comparison, progress: bool = False) -> tuple[Array, Table]:
-        """The distances, and the table that they were made from."""
         m, order, tol, limit, mesh = self.m, self.order, self.tol, self.memory_limit, self.mesh
         if limit is None and len(whole.rows[0]) <= _PADDED:
             whole = whole.padded()
@@ -180,19 +179,17 @@ def planned(
 ) -> tuple[Comparison, Plan]:
     """Check the arguments of `pairwise`."""
     check_running(memory_limit, mesh)
-    order, m = norms.schatten_order(norm), len(left)
-    pairs = m * (m - 1) // 2 if right is None else m * len(right)
+    order, named = norms.schatten_order(norm), left | (right or {})
+    m = None if right is None else len(left)
     options |= dict(order=order, integrate=integrate, method=method, rank=rank, tol=tol)
-    whole = comparison(left | (right or {}), pairs=pairs, **options)
-    split = None if right is None else m
-    return whole, Plan(split, order, integrate, method == "auto", rank, tol, memory_limit, mesh)
+    whole = comparison(named, pairs=pair_count(len(named), m), **options)
+    return whole, Plan(m, order, integrate, method == "auto", rank, tol, memory_limit, mesh)
 
 
 def _measure(part: Comparison, order: float, auto: bool, mesh: Mesh | None) -> _SquaredUKP:
     lam = part.route.lam
-    precise = part.dtype == np.float64 or (
-        is_concrete(lam) and jax.device_get(lam).min() >= 0.999 * _FLOAT32_LAM
-    )
+    large = is_concrete(lam) and jax.device_get(lam).min() >= 0.999 * _FLOAT32_LAM
+    precise = part.dtype == np.float64 or large
     free = auto and isinstance(part.route.solver, Cholesky) and not any(part.known)
     together = part.route.together(len(part.rows[0]), device_of(part.rows, mesh))
     return _SquaredUKP(part.route, order, part.relative, bool(free and precise), together)

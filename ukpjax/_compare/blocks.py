@@ -18,6 +18,7 @@ from ukpjax._compare.representations import row_weights
 from ukpjax._door import check_running
 from ukpjax._linalg.batching import batch_map, spread, stacked
 from ukpjax._linalg.devices import check_memory, device_of, working_memory
+from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
 from ukpjax._linalg.threads import in_shares, own_threads
 from ukpjax._progress import progress_bar
@@ -41,9 +42,9 @@ class Measure(eqx.Module):
         """What `embed` would give, from a `Reference`'s smoothers."""
         raise TypeError("This measure takes arrays, not a `Reference`.")
 
-    @abc.abstractmethod
     def compare(self, e: Any, f: Any | None) -> Float[Array, "m k ..."]:
-        """The symmetric measure between two batches, or within one."""
+        """The symmetric measure between two batches, or within one: by default, inner products."""
+        return matmul(e, (e if f is None else f).T)
 
     @abc.abstractmethod
     def footprint(self, n: int) -> tuple[int, int]:
@@ -85,18 +86,15 @@ def all_pairs(
     with progress_bar(total, "factorising", progress) as bar:
 
         def embedded(block: range) -> Any:
-            out, notes[block.start] = _embed_block(
-                measure, whole.among(block), whole.dtype, chunk, mesh, bar
-            )
+            out, notes[block.start] = _embed_block(measure, whole, block, chunk, mesh, bar)
             return out
 
         for i, block in enumerate(left):
             e = embedded(block)
             tiles.append([])
             for j, other in enumerate(right):
-                if same and j < i:
-                    tile = None
-                else:
+                tile = None
+                if not same or j >= i:
                     tile = _compare(measure, e, None if same and j == i else embedded(other), mesh)
                 tiles[i].append(jax.block_until_ready(tile))
             del e
@@ -137,18 +135,19 @@ def _runs(indices: range, longest: int) -> Iterator[range]:
 
 
 def _embed_block(
-    measure: Measure, part: Comparison, dtype: Any, chunk: int, mesh: Any, bar: Any
-) -> tuple[Any, Any]:
-    count, mask = len(part.rows), part.mask
+    measure: Measure, whole: Comparison, members: range, chunk: int, mesh: Any, bar: Any
+) -> Any:
+    part, count = whole.among(members), len(members)
+    n, mask, dtype = len(whole.rows[0]), whole.mask, whole.dtype
     runs = list(_runs(range(count), 1 if any(part.known) else chunk))
     ragged = len({x.shape for x in part.rows}) > 1
-    embedded = partial(_embed, measure, mask, len(part.rows[0]), dtype, ragged, mesh)
-    block, threads = None, own_threads(part, mesh) if measure.shared(len(part.rows[0])) else 1
+    embedded = partial(_embed, measure, mask, n, dtype, ragged, mesh)
+    block, threads = None, own_threads(part, mesh) if measure.shared(n) else 1
     for run in runs:
         start = min(run.start, count - len(runs[0]))  # A short last run overlaps: one shape.
         items = list(part.rows[start : start + len(runs[0])])
         if known := part.known[start]:
-            out = _adopt(measure, known, mask, len(part.rows[0]), dtype)
+            out = _adopt(measure, known, mask, n, dtype)
         else:
             if ragged:  # Only the first step is compiled for each width.
                 items = [_prepare(measure, x, mask, dtype) for x in items]
@@ -161,7 +160,7 @@ def _embed_block(
         del out
         jax.block_until_ready(block)  # Queued calls would each hold their buffers.
         bar.update(len(run))
-    return block  # type: ignore[return-value]
+    return block
 
 
 @partial(compiled, hurried=True)

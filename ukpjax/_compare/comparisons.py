@@ -102,7 +102,6 @@ class Comparison(NamedTuple):
 
     @property
     def kept(self) -> int:
-        """Rows that the mask keeps."""
         return len(self.rows[0]) if self.mask is None else int(np.sum(jax.device_get(self.mask)))
 
     def memory(self) -> int:
@@ -121,14 +120,17 @@ class Comparison(NamedTuple):
 
     def task(self, m: int | None) -> Task:
         """Its sizes, for the first `m` representations against the rest, or all pairs."""
-        (count, ridges), width = self.sizes, max(x.shape[1] for x in self.rows)
-        pairs = count * (count - 1) // 2 if m is None else m * (count - m)
-        return Task(self.route.kernel, len(self.rows[0]), width, ridges, count, pairs)
+        (count, ridges), n = self.sizes, len(self.rows[0])
+        width = max(x.shape[1] for x in self.rows)
+        return Task(self.route.kernel, n, width, ridges, count, pair_count(count, m))
+
+    def routed(self, **changes: Any) -> "Comparison":
+        return self._replace(route=dataclasses.replace(self.route, **changes))
 
     def at(self, index: Any, m: int | None) -> "Comparison":
         """At some of its λ, by the exact solver that is cheapest for those."""
-        part = self._replace(route=dataclasses.replace(self.route, lam=self.route.lam[index]))
-        return part._replace(route=dataclasses.replace(part.route, solver=cheapest(part.task(m))))
+        part = self.routed(lam=self.route.lam[index])
+        return part.routed(solver=cheapest(part.task(m)))
 
     def effort(self) -> AbstractContextManager[None]:
         """The scope to run it in, so that its programs get the effort that they repay."""
@@ -160,9 +162,8 @@ class Comparison(NamedTuple):
 
     def over_grid(self, function: Callable[..., Any], weights: Array) -> tuple[Any, Health]:
         """`function(*smoothers)` at each λ, and their health, with shape (representations, L)."""
-        return self.route.solver.running(
-            partial(Comparison._over_grid, function=function), self, weights
-        )
+        over = partial(Comparison._over_grid, function=function)
+        return self.route.solver.running(over, self, weights)
 
     def _over_grid(self, weights: Array, function: Callable[..., Any]) -> tuple[Any, Health]:
         route = self.route
@@ -173,13 +174,16 @@ class Comparison(NamedTuple):
             made = iter(side_by_side(lambda one: route.at(one, lam), shared))
             smoothers, health = zip(*(ready or next(made) for ready in known), strict=True)
             if self.relative:
-                health = tuple(
-                    h.with_moments(s, weights) for s, h in zip(smoothers, health, strict=True)
-                )
+                pairs = zip(smoothers, health, strict=True)
+                health = tuple(h.with_moments(s, weights) for s, h in pairs)
             return function(*smoothers), stacked(health)
 
         out, health = route.over_grid(at, weights, self.known)
         return out, jax.tree.map(jnp.transpose, health)
+
+
+def pair_count(count: int, m: int | None) -> int:
+    return count * (count - 1) // 2 if m is None else m * (count - m)
 
 
 def padded_size(n: int) -> int:

@@ -149,16 +149,13 @@ def finished(
     single: bool = False,
 ) -> Array:
     """What users get of `table`: λ comes first, or is integrated out."""
-    squares = table.squares
+    squares, noise = table.squares, jnp.square(table.rounding())
     if root:  # Within rounding of 0, the direction in which a distance grows is noise.
-        squares = jnp.where(
-            squares <= jnp.square(table.rounding()), lax.stop_gradient(squares), squares
-        )
+        squares = jnp.where(squares <= noise, lax.stop_gradient(squares), squares)
     if table.health.moments is not None:
         # Two smoothers that no shuffle can tell apart are the same.
         scale = table.unrelated()
-        same_anyhow = scale <= jnp.square(table.rounding())
-        squares = squares / jnp.where(same_anyhow, jnp.inf, scale)
+        squares = squares / jnp.where(scale <= noise, jnp.inf, scale)
     squares = jnp.moveaxis(squares, -1, 0)
     if same:  # Multiplying keeps a NaN.
         squares = squares * (1 - jnp.eye(squares.shape[1], dtype=squares.dtype))[None]
@@ -181,9 +178,7 @@ def between_fingerprints(
     """Distances or their squares, once `options` are shown not to contradict fingerprints."""
     left, right = fingerprints.listed(reps), fingerprints.listed(others) if others else None
     if options["tol"] is not None:
-        raise ValueError(
-            "Fingerprints take no `tol`. `fingerprint_error` says how close they come."
-        )
+        raise ValueError("Fingerprints take no `tol`. See `fingerprint_error` for their error.")
     relative, first = options.pop("relative"), left[0]
     if order != 2 or options["mask"] is not None or options["method"] != "auto":
         raise ValueError("Fingerprints give the Frobenius norm only, with no `mask` or `method`.")

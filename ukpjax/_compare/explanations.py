@@ -9,7 +9,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare.comparisons import Comparison, Reference, comparison
-from ukpjax._compare.precision import Table, of_pair, report
+from ukpjax._compare.precision import Table, refined, report
 from ukpjax._compare.representations import unit
 from ukpjax._compare.tolerance.refinement import within
 from ukpjax._door import check_count, checked_labels
@@ -85,8 +85,12 @@ def explain(
     if labels is not None:
         labels = checked_labels(labels, {"a": a, "b": b}, both.rows[0], both.mask)
     both = within(both, tol, rank, memory_limit, mesh, least_rank=int(k))
+
+    def explained(part: Comparison, *_: Any) -> Table:
+        return _explain(part, labels, int(k))
+
     with both.effort():
-        table = of_pair(partial(_explain, labels=labels, k=int(k)), both, tol, memory_limit)
+        table = refined(explained(both), both, explained, both.memory(), memory_limit, tol)
     report(table, both, ["a", "b"])
     return table.extra
 
@@ -97,9 +101,8 @@ def _explain(both: Comparison, labels: Array | None, k: int) -> Table:
     if labels is not None:
         labels = jnp.where(jnp.expand_dims(weights, range(1, labels.ndim)) == 0, 0, labels)
     out, health = both.over_grid(partial(_between, labels=labels, k=k), weights)
-    return Table(
-        out.per_input.sum(axis=-1)[None, None], health, out if both.grid else member(out, 0)
-    )
+    squares = out.per_input.sum(axis=-1)[None, None]
+    return Table(squares, health, out if both.grid else member(out, 0))
 
 
 def _between(a: Smoother, b: Smoother, labels: Array | None, k: int) -> Explanation:

@@ -14,7 +14,6 @@ _NAMED = {"nuclear": 1.0, "frobenius": 2.0, "operator": math.inf}
 
 
 def schatten_order(norm: Any) -> float:
-    """The Schatten order that `norm` names."""
     order = _NAMED.get(norm) if isinstance(norm, str) else norm
     if not isinstance(order, numbers.Real) or not float(order) >= 1:
         raise ValueError(

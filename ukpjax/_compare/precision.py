@@ -16,6 +16,7 @@ from ukpjax._linalg.batching import member
 from ukpjax._linalg.devices import device_of, float64_device, free_memory, host_device
 from ukpjax._linalg.programs import constant, is_readable
 from ukpjax._linalg.tiles import Tiling
+from ukpjax.solvers import Deflated
 
 _NOISY = 10  # Rounding adds mostly in quadrature: up to 1% of a distance, it moves it by a tenth.
 
@@ -55,8 +56,7 @@ def patched(table: Table, redo: np.ndarray, whole: Comparison, compute: Compute)
     rows, columns = (np.flatnonzero(redo.any(axis=(axis, 2))) for axis in (1, 0))
     members = rows if same else np.concatenate([rows, columns + count - k])
     lams = np.flatnonzero(redo.any(axis=(0, 1)) | (table.extra is not None))
-    route = dataclasses.replace(whole.route, lam=whole.route.lam[lams])
-    part = whole._replace(route=route, known=[None] * count).among(members)
+    part = whole.routed(lam=whole.route.lam[lams])._replace(known=[None] * count).among(members)
     better = compute(part, None if same else len(rows), np.ix_(members, lams))
 
     def put(old: Any, new: Any, *index: np.ndarray) -> Any:
@@ -111,28 +111,16 @@ def refined(
         return table
 
     def in_float64(part: Comparison, m: int | None, at: Any) -> Table:
-        part = jax.tree.map(_off_mesh, jax.device_get(part), is_leaf=_is_tiling)
+        part = jax.device_get(part)
+        if isinstance(solver := part.route.solver, Deflated):  # Off its mesh.
+            solver = dataclasses.replace(solver, tiling=Tiling(solver.tiling.size))
+        part = part.routed(solver=solver)
         with jax.enable_x64(), jax.default_device(place):
             wide = part._replace(rows=[np.asarray(x, np.float64) for x in part.rows])
             return jax.device_get(compute(wide, m, at))
 
     table, device = patched(table, doubt, whole, in_float64), device_of(table.squares)
     return jax.device_put(table, None if device == device_of(None) else device)
-
-
-def _is_tiling(node: Any) -> bool:
-    return isinstance(node, Tiling)
-
-
-def _off_mesh(node: Any) -> Any:
-    return Tiling(node.size) if _is_tiling(node) else node
-
-
-def of_pair(
-    compute: Callable[[Comparison], Table], both: Comparison, tol: float | None, limit: float | None
-) -> Table:
-    """What `compute` finds of two representations, `refined`."""
-    return refined(compute(both), both, lambda part, *_: compute(part), both.memory(), limit, tol)
 
 
 def report(table: Table, whole: Comparison, names: list[str]) -> None:

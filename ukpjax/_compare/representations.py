@@ -1,6 +1,6 @@
 """Weigh and normalise the rows of a representation."""
 
-from typing import Any
+from typing import Any, TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +14,15 @@ from ukpjax.kernels import Kernel
 ROUNDING = 32  # Rows that differ by fewer units of rounding are equal.
 
 
+def is_host64(x: AnyArray) -> TypeGuard[np.ndarray]:
+    return isinstance(x, np.ndarray) and x.dtype == np.float64
+
+
 def for_device(
     x: AnyArray, mask: AnyArray | None, kernel: Kernel, normalize: bool | str
 ) -> AnyArray:
     """Take offset and scale off float64 host data, before a cast to float32 destroys it."""
-    if not (isinstance(x, np.ndarray) and x.dtype == np.float64 and is_concrete(mask)):
+    if not (is_host64(x) and is_concrete(mask)):
         return x
     if mask is not None:
         keep = jax.device_get(mask)

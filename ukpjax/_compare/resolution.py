@@ -29,17 +29,13 @@ class Huge(NamedTuple):
 class Health(NamedTuple):
     """What factoring one representation at one λ revealed about it."""
 
-    dimension: Array
-    """The effective dimension `tr H`."""
-    rounding: Array
-    """The likely Frobenius norm of the rounding error in `H`."""
-    stiffness: Array
-    """`tr S / λ`, a bound on the condition number."""
+    dimension: Array  # The effective dimension, tr H.
+    rounding: Array  # The likely Frobenius norm of the rounding error in H.
+    stiffness: Array  # tr S / λ, a bound on the condition number.
     overlap: Array
     contrast: Array
     huge: Huge | None = None
-    moments: Moments | None = None
-    """Of `H`, where distances are relative. They alone have derivatives."""
+    moments: Moments | None = None  # Of H, for relative distances. They alone have derivatives.
 
     def with_moments(self, smoother: Any, weights: Float[Array, " n"]) -> "Health":
         return self._replace(moments=smoother.moments(jnp.sign(weights)))

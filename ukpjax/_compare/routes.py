@@ -55,11 +55,9 @@ class Route(eqx.Module):
         return self.solver.read(gram), shape
 
     def decompose(self, prepared: Prepared) -> Prepared:
-        """The work that all λ share."""
         return self.solver.decompose(prepared[0]), prepared[1]
 
     def at(self, shared: Prepared, lam: Array) -> Embedded:
-        """The smoother at one λ."""
         factorisation, shape = self.solver.factor(shared[0], lam), shared[1]
         h = factorisation.smoother()
         rounding = factorisation.rounding(h, shape.trace)

@@ -9,15 +9,8 @@ import numpy as np
 
 from ukpjax import solvers
 from ukpjax._compare.routes import Route
-from ukpjax._door import (
-    AnyArray,
-    as_floats,
-    check_choice,
-    check_count,
-    check_fraction,
-    check_positive,
-    is_concrete,
-)
+from ukpjax._door.arrays import AnyArray, as_floats, is_concrete
+from ukpjax._door.options import check_choice, check_count, check_fraction, check_positive
 from ukpjax._linalg.products import with_columns
 from ukpjax.kernels import Gaussian
 from ukpjax.kernels._base import as_kernel
@@ -61,10 +54,8 @@ def normalization(normalize: Any) -> bool | str:
     if not isinstance(normalize, str):
         return "robust" if normalize is None else bool(normalize)
     if normalize not in _SCALES:
-        raise ValueError(
-            f"`normalize` must be True, False, {' or '.join(map(repr, _SCALES))}, "
-            f"not {normalize!r}."
-        )
+        scales = " or ".join(map(repr, _SCALES))
+        raise ValueError(f"`normalize` must be True, False, {scales}, not {normalize!r}.")
     return normalize
 
 
@@ -85,8 +76,7 @@ def choose_route(
     method = "auto" if method is None else method
     width = max(shape[1] for shape in shapes)
     task = solvers.Task(kernel, shapes[0][0], width, lam.size, len(shapes), pairs)
-    solver = solvers.cheapest(task, thin=order == 2) if method == "auto" else None
-    solver = solver or solvers.named(method, task)
+    solver = solvers.named(method, task, thin=order == 2)
     if rank is not None:
         check_count(rank, "rank")
         if method != "auto":
@@ -136,11 +126,8 @@ def check_norm(route: Route, order: float) -> None:
 def check_same(owner: str, held: dict[str, Any], given: dict[str, Any]) -> None:
     """Refuse settings that are not provably those that a stored object was made with."""
     for name, value in given.items():
-        if (
-            value is not None
-            and not (name == "method" and value == "auto")
-            and not same_setting(held.get(name), value)
-        ):
+        unset = value is None or (name == "method" and value == "auto")
+        if not unset and not same_setting(held.get(name), value):
             fault = "differs here" if is_concrete(held, value) else "cannot be checked under `jit`"
             raise ValueError(
                 f"`{name}` was fixed when the {owner} was made, and {fault}. Leave `{name}` out "

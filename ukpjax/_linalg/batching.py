@@ -23,7 +23,6 @@ _BATCH_ENTRIES = 2**27  # In each working matrix of an accelerator's batch.
 
 
 def count_of(batch: Any) -> int:
-    """The length of a pytree's leading axis."""
     return len(jax.tree.leaves(batch)[0])
 
 

@@ -60,9 +60,9 @@ def float64_device(device: Any = None) -> Any:
 
 def splitting_pays() -> bool:
     """Whether the program being traced may meet a GPU, and every GPU here is fast at bfloat16."""
-    return assumed_platform() not in ("cpu", "tpu") and all(
-        _capability(card) in _FAST_BFLOAT16 for card in local_devices("gpu")
-    )
+    if assumed_platform() in ("cpu", "tpu"):
+        return False
+    return all(_capability(card) in _FAST_BFLOAT16 for card in local_devices("gpu"))
 
 
 def _capability(device: Any) -> str:
@@ -71,7 +71,6 @@ def _capability(device: Any) -> str:
 
 @contextlib.contextmanager
 def holding(variable: ContextVar[Any], value: Any) -> Iterator[Any]:
-    """A scope in which `variable` has this value."""
     token = variable.set(value)
     try:
         yield value

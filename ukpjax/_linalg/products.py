@@ -61,12 +61,11 @@ def block_edges(n: int) -> list[int]:
 def mirror(bands: list[Array]) -> Float[Array, "n n"]:
     """The symmetric matrix with these bands of rows, each cut off at its diagonal block."""
     edges = [0, *(band.shape[1] for band in bands)]
-    return jnp.block(
-        [
-            [band, *(below[:, start:stop].T for below in bands[i + 1 :])]
-            for i, (band, (start, stop)) in enumerate(zip(bands, pairwise(edges), strict=True))
-        ]
-    )
+    rows = [
+        [bands[i], *(below[:, start:stop].T for below in bands[i + 1 :])]
+        for i, (start, stop) in enumerate(pairwise(edges))
+    ]
+    return jnp.block(rows)
 
 
 def symmetric_product(a: Float[Array, "n k"], b: Float[Array, "n k"]) -> Float[Array, "n n"]:

@@ -13,16 +13,11 @@ from typing import Any, TypeVar
 import equinox as eqx
 import jax
 import numpy as np
+from jax.core import Tracer
 from jax.sharding import Mesh
 
-from ukpjax._linalg.devices import (
-    assumed_platform,
-    assuming,
-    device_of,
-    holding,
-    host_device,
-    on_automatic_axes,
-)
+from ukpjax._linalg import devices
+from ukpjax._linalg.devices import assumed_platform, device_of, holding
 
 Result = TypeVar("Result")
 
@@ -65,14 +60,14 @@ def compiled(
         def on_arrays(arrays: list[Any]) -> Any:
             leaves = [a if s is None else s[1] for a, s in zip(arrays, static, strict=True)]
             args, kwargs = structure.unflatten(leaves)
-            with assuming(platform):
+            with devices.assuming(platform):
                 out, rest = eqx.partition(function(*args, **kwargs), eqx.is_array)
             return out, _Static(*jax.tree.flatten(rest))
 
         def traced(donated: list[Any], kept: list[Any]) -> Any:
             if any(s is not None and s[0] is Mesh for s in static):  # It lays out its own work.
                 return on_arrays(donated + kept)
-            return on_automatic_axes(on_arrays, donated + kept)
+            return devices.on_automatic_axes(on_arrays, donated + kept)
 
         traced.__name__ = function.__name__
         options = None if effort is Effort.TUNED else _hurry(effort)
@@ -85,7 +80,7 @@ def compiled(
         arrays = [leaf if eqx.is_array(leaf) else None for leaf in leaves]
         static: Any = tuple(None if eqx.is_array(leaf) else (type(leaf), leaf) for leaf in leaves)
         platform, effort = assumed_platform(), Effort.TUNED
-        if concrete := not _tracing(arrays):
+        if concrete := not is_traced(arrays):
             mesh = next((leaf for leaf in leaves if isinstance(leaf, Mesh)), None)
             platform = (device := device_of(arrays, mesh)).platform
             effort = _effort.get() if hurried and platform == "cpu" else effort
@@ -169,7 +164,7 @@ def _hurry(effort: Effort) -> dict[str, Any] | None:
     if effort is Effort.PLAIN:
         return (_hurry(Effort.HURRIED) or {}) | {"xla_backend_optimization_level": 0}
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-    nothing = jax.device_put(np.zeros(0, np.float32), host_device())
+    nothing = jax.device_put(np.zeros(0, np.float32), devices.host_device())
     try:
         jax.jit(lambda x: x).lower(nothing).compile(options)
     except jax.errors.JaxRuntimeError:
@@ -179,9 +174,7 @@ def _hurry(effort: Effort) -> dict[str, Any] | None:
 
 def constant(tree: Any) -> Any:
     """`tree`, with no derivative flowing through its traced arrays."""
-    return jax.tree.map(
-        lambda x: jax.lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x, tree
-    )
+    return jax.tree.map(lambda x: jax.lax.stop_gradient(x) if isinstance(x, Tracer) else x, tree)
 
 
 def without_derivative(error: type[Exception], message: str) -> Callable[[Any], Any]:
@@ -197,19 +190,14 @@ def without_derivative(error: type[Exception], message: str) -> Callable[[Any], 
 
 def is_readable(tree: Any) -> bool:
     """Whether results computed from `tree` have values, as they do under `grad` but not `jit`."""
-    return not _tracing(jax.tree.leaves(constant(tree)))
+    return not is_traced(constant(tree))
 
 
 def is_traced(*trees: Any) -> bool:
-    """Whether results computed from `trees` are tracers, as all results are under `jit`."""
-    return _tracing(jax.tree.leaves(trees))
-
-
-def _tracing(arrays: list[Any]) -> bool:
-    # Under a caller's jit, even an operation on constants is traced.
-    return any(isinstance(a, jax.core.Tracer) for a in arrays) or isinstance(
-        jax.device_put(np.False_), jax.core.Tracer
-    )
+    """Whether results from `trees` are tracers. Under `jit`, even those of constants are."""
+    if any(isinstance(a, Tracer) for a in jax.tree.leaves(trees)):
+        return True
+    return isinstance(jax.device_put(np.False_), Tracer)
 
 
 @jax.tree_util.register_static

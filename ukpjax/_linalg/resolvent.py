@@ -114,6 +114,5 @@ def _small_inverse_factor(a: Square) -> Square:
     n = len(a)
     border: Any = np.eye(n - 1, n, dtype=a.dtype)
     lower = potrf(jnp.block([[a, border.T], [border, 1e6 * border[:, :-1]]]))
-    return jnp.vstack(
-        [lower[n:, :n], jnp.pad(1 / lower[n - 1 : n, n - 1 : n], ((0, 0), (n - 1, 0)))]
-    )
+    last = jnp.pad(1 / lower[n - 1 : n, n - 1 : n], ((0, 0), (n - 1, 0)))
+    return jnp.vstack([lower[n:, :n], last])

@@ -22,19 +22,11 @@ _FEW = 4  # So few pairs are quicker to subtract.
 NEAR = 0.02  # Below this share of the norms, the product has lost two digits of its six.
 
 
-def squared_separation(
-    e: Float[Array, "m p"], f: Float[Array, "k p"] | None = None
-) -> Float[Array, "m k"]:
-    """`‖eᵢ − fⱼ‖²` for all pairs; without `f`, exactly symmetric with a zero diagonal."""
-    return _separation(e, f)
-
-
 def _norms_and_dots(e: Array, f: Array | None, slabs: int) -> Float[Array, "2 m k"]:
     """`‖eᵢ‖² + ‖fⱼ‖²` and `eᵢ·fⱼ` about the mean of `e`, from this many slabs at a time."""
     other = e if f is None else f
-    narrowed = (
-        min(max(len(e) ** 2 // 256, 1), 8) if slabs == 1 else 1
-    )  # To stay in cache with more rows.
+    # Narrower slabs stay in cache with more rows.
+    narrowed = min(max(len(e) ** 2 // 256, 1), 8) if slabs == 1 else 1
     size = min(slabs * _SLAB // narrowed, e.shape[1])
 
     def of_slab(x: Array, y: Array) -> Array:
@@ -60,7 +52,8 @@ def _norms_and_dots(e: Array, f: Array | None, slabs: int) -> Float[Array, "2 m 
 
 @jax.custom_jvp
 @compiled
-def _separation(e: Array, f: Array | None) -> Array:
+def squared_separation(e: Float[Array, "m p"], f: Array | None = None) -> Float[Array, "m k"]:
+    """`‖eᵢ − fⱼ‖²` for all pairs; without `f`, exactly symmetric with a zero diagonal."""
     other = e if f is None else f
     if len(e) * len(other) <= _FEW:
         return jnp.square(e[:, None] - other[None]).sum(axis=-1)
@@ -83,7 +76,7 @@ def _separation(e: Array, f: Array | None) -> Array:
     return out if f is not None else jnp.triu(out, 1) + jnp.triu(out, 1).T
 
 
-@_separation.defjvp
+@squared_separation.defjvp
 def _separation_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     (e, f), (de, df) = primals, tangents
     centre = lax.stop_gradient(e.mean(axis=0, keepdims=True))
@@ -93,5 +86,5 @@ def _separation_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tupl
 
     if f is None:
         one = half(e, de, e) * (1 - jnp.eye(len(e), dtype=e.dtype))
-        return _separation(e, f), one + one.T
-    return _separation(e, f), half(e, de, f) + half(f, df, e).T
+        return squared_separation(e, f), one + one.T
+    return squared_separation(e, f), half(e, de, f) + half(f, df, e).T

@@ -73,12 +73,10 @@ class Tiling(eqx.Module):
         firsts = size * np.transpose(np.triu_indices(count)).astype(np.uint32)
         shares = np.where(firsts[:, 0] == firsts[:, 1], 0.5, 1).astype(np.float32)
         spare = -len(firsts) % devices
-        work = np.pad(firsts, ((0, spare), (0, 0))), np.pad(shares, (0, spare))
+        work: Any = np.pad(firsts, ((0, spare), (0, 0))), np.pad(shares, (0, spare))
         if devices > 1:
             mine = self.part if self.mesh is None else lax.axis_index(self.mesh.axis_names)
-            work = jax.tree.map(
-                lambda a: jnp.asarray(a.reshape(devices, -1, *a.shape[1:]))[mine], work
-            )
+            work = tuple(jnp.asarray(a.reshape(devices, -1, *a.shape[1:]))[mine] for a in work)
 
         def band(first: Array) -> Band:
             start = jnp.minimum(first, n - size)

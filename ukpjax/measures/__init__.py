@@ -13,18 +13,11 @@ from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float
 
 from ukpjax._compare import all_pairs, blocks, resolution
-from ukpjax._compare.comparisons import Comparison, Reference, comparison
+from ukpjax._compare.comparisons import Comparison, Reference, comparison, pair_count
 from ukpjax._compare.distances import distance
-from ukpjax._compare.representations import filled, normalized, row_weights
-from ukpjax._door import (
-    Named,
-    check_choice,
-    check_count,
-    check_fraction,
-    enumerated,
-    is_concrete,
-    warn,
-)
+from ukpjax._compare.representations import filled, is_host64, normalized, row_weights
+from ukpjax._door import Named, enumerated, is_concrete, warn
+from ukpjax._door.options import check_choice, check_count, check_fraction
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel, Linear
 from ukpjax.kernels._profiles import safe_sqrt
@@ -191,13 +184,11 @@ def _table(
     options: dict[str, Any],
     running: dict[str, Any],
 ) -> Array:
-    named, m = left | (right or {}), len(left)
+    named, m = left | (right or {}), None if right is None else len(left)
     for label, rep in named.items():
         if isinstance(rep, Reference):
             raise TypeError(f"`{label}` is a Reference, which cannot go here. Pass an array.")
-    whole = _comparison(
-        name, named, mask, options, m * (m - 1) // 2 if right is None else m * len(right)
-    )
+    whole = _comparison(name, named, mask, options, pair_count(len(named), m))
     n = whole.kept if is_concrete(whole.mask) else len(whole.rows[0])
     thin = whole.route.solver.thin and "metric" not in options
     whole = whole if running.get("memory_limit") else whole.padded(thin)
@@ -211,11 +202,9 @@ def _table(
         for problem in resolution.flattened(resolution.Huge(*np.transpose(huge)), list(named), n):
             warn(problem)
     if right is None and name == "pwcca":  # One triangle does not give the other.
-        whole, right = whole.among([*range(m)] * 2), left
+        whole, m = whole.among([*range(len(left))] * 2), len(left)
     remedy = "Use fewer rows, or linear CKA on fewer columns than rows."
-    table, ranks = blocks.all_pairs(
-        measure, whole, None if right is None else m, remedy=remedy, **running
-    )
+    table, ranks = blocks.all_pairs(measure, whole, m, remedy=remedy, **running)
     if is_concrete(table):
         if not np.isfinite(jax.device_get(table)).all():
             raise ValueError(
@@ -265,12 +254,8 @@ def _comparison(
                 "sign, or nothing. Use metric='euclidean'."
             )
     with np.errstate(all="ignore"):  # Masked rows may hold anything.
-        rows = [  # Float64 host data may not survive a cast to float32 as it is.
-            _orderings.unit_rows(x, metric, np)
-            if isinstance(x, np.ndarray) and x.dtype == float
-            else x
-            for x in whole.rows
-        ]
+        # Float64 host data may not survive a cast to float32 as it is.
+        rows = [_orderings.unit_rows(x, metric, np) if is_host64(x) else x for x in whole.rows]
     return whole._replace(rows=rows)
 
 

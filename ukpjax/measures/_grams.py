@@ -17,8 +17,6 @@ from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers.features import Features
 
-Square = Float[Array, "n n"]
-
 
 def _centred(s: Array, roots: Float[Array, " n"], thin: bool) -> Array:
     """Centre a weighted Gram matrix, or the features of one."""
@@ -29,7 +27,7 @@ def _centred(s: Array, roots: Float[Array, " n"], thin: bool) -> Array:
     return s - means[:, None] * roots[None, :] - roots[:, None] * means[None, :]
 
 
-def _flat(matrix: Square) -> Float[Array, " p"]:
+def _flat(matrix: Float[Array, "n n"]) -> Float[Array, " p"]:
     """A vector with the same inner products as the symmetric matrix, at half the length."""
     return jnp.concatenate([packed(matrix) * 2**0.5, jnp.diagonal(matrix)])
 
@@ -52,9 +50,7 @@ class _InnerProduct(Measure):
         return read.values if self.thin else read
 
     def compare(self, e: Any, f: Any) -> Array:
-        if self.thin:
-            return each_pair(squared_overlap, e, f)
-        return matmul(e, (e if f is None else f).T)
+        return each_pair(squared_overlap, e, f) if self.thin else super().compare(e, f)
 
     def _embedding(self, matrix: Array, cosine: bool) -> Array:
         if self.thin:
@@ -66,18 +62,17 @@ class _InnerProduct(Measure):
 
 class CKA(_InnerProduct):
     def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
-        s, roots = prepared, jnp.sqrt(weights)
-        return self._embedding(_centred(s, roots, self.thin), cosine=True), None
+        return self._embedding(_centred(prepared, jnp.sqrt(weights), self.thin), cosine=True), None
 
 
 class UnbiasedCKA(_InnerProduct):
     """The inner product of U-centred Gram matrices is the unbiased HSIC (Székely and Rizzo)."""
 
     def embed(self, prepared: Any, weights: Array) -> tuple[Any, Any]:
-        s, roots = prepared, jnp.sqrt(weights)
+        roots = jnp.sqrt(weights)
         keep = jnp.sign(roots)
         n = jnp.where(keep.sum() >= 4, keep.sum(), jnp.nan)
-        s = _centred(s, roots, self.thin)  # Changes nothing, but spares cancellation.
+        s = _centred(prepared, roots, self.thin)  # Changes nothing, but spares cancellation.
         if self.thin:
             raw = (s, (s * s).sum(axis=1), n)
             size = safe_sqrt(_thin_hsic(raw, raw))

@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 from ukpjax._compare.blocks import Measure
 from ukpjax._compare.representations import filled, normalized, unit
 from ukpjax._door import AnyArray
-from ukpjax._linalg.products import matmul, packed
+from ukpjax._linalg.products import packed
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._profiles import safe_sqrt
 
@@ -53,9 +53,6 @@ class _Ordering(Measure):
         span = jnp.ptp(fixed, axis=1) if self.metric == "correlation" else size
         turn = jnp.where(span == 0, 0, _TURNED * jnp.finfo(x.dtype).eps * (1 + size / span))
         return jnp.where(squares <= jnp.square(turn[:, None] + turn[None, :]), 0, squares)
-
-    def compare(self, e: Any, f: Any) -> Array:
-        return matmul(e, (e if f is None else f).T)
 
 
 def _real_pairs(weights: Array) -> Bool[Array, "n n"]:

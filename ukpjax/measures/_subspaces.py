@@ -16,8 +16,7 @@ from ukpjax._linalg.products import add_diagonal, matmul, squared_overlap, with_
 from ukpjax._linalg.programs import without_derivative
 from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers.features import inverse_root
-
-Columns = Float[Array, "n k"]
+from ukpjax.solvers.smoothers import Columns
 
 _TIED = 1e-4  # Variances this close are one: which of their directions comes first is rounding.
 

@@ -1,6 +1,5 @@
 """A picture of a forecast."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from numpy.typing import ArrayLike
 from ukpjax._door.calendars import wall
 from ukpjax._door.dates import index_times
 from ukpjax._forecast.stretches import Z90
-from ukpjax.plot._canvas import axes, labels, legend
+from ukpjax.plot._canvas import Names, axes, labels, legend
 
 
 def forecast(
@@ -21,7 +20,7 @@ def forecast(
     past: ArrayLike | None = None,
     std: ArrayLike | None = None,
     paths: ArrayLike | None = None,
-    names: Iterable[object] | None = None,
+    names: Names = None,
     ax: Axes | None = None,
 ) -> Axes:
     """A forecast, dashed, over the `truth` that followed, with a colour for each variable.
@@ -63,13 +62,10 @@ def forecast(
             ax.fill_between(steps, a, b, color=c, alpha=0.15, lw=0) for a, b, c in edges
         ]
     for path in [] if paths is None else np.asarray(paths, float):
-        for column, colour in zip(
-            _series(path, "paths[i]", width, len(ahead)).T, colours, strict=True
-        ):
+        columns = _series(path, "paths[i]", width, len(ahead)).T
+        for column, colour in zip(columns, colours, strict=True):
             ax.plot(steps, column, color=colour, alpha=0.25, linewidth=0.6)
-    texts = [
-        f"{name} {kind}".strip() for kind, artists in drawn.items() if artists for name in each
-    ]
+    texts = [f"{name} {kind}".strip() for kind in drawn if drawn[kind] for name in each]
     legend(ax, [artist for artists in drawn.values() for artist in artists], texts)
     if kinds == {"M"}:
         ax.xaxis.set_major_formatter(ConciseDateFormatter(ax.xaxis.get_major_locator()))

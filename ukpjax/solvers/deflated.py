@@ -27,11 +27,9 @@ from ukpjax._linalg.products import across_rows, diagonal, matmul, sampled
 from ukpjax._linalg.programs import constant
 from ukpjax._linalg.tiles import Band, Sums, Tiling
 from ukpjax.kernels._gram import Gram
-from ukpjax.solvers.features import Nystrom
+from ukpjax.solvers.features import Nystrom, Small
 from ukpjax.solvers.interface import Columns, Factorisation, Scalar, Solver, Task
 from ukpjax.solvers.smoothers import Smoother, Thin
-
-Small = Float[Array, "k k"]
 
 PROBES = 32  # Random sign vectors, which measure E and the error.
 
@@ -154,9 +152,8 @@ class Deflated(Solver):
         """Its `cost`, which depends on the rank."""
         n, k = task.rows, self.rank
         passes = n**2 * (3 * task.width + 2 * k + task.ridges * (k + 2 * PROBES + 100))
-        return (
-            task.matrices * (passes + 10 * n * k**2 + 30 * k**3) + task.ridges * task.pairs * n**2
-        )
+        each = passes + 10 * n * k**2 + 30 * k**3
+        return task.matrices * each + task.ridges * task.pairs * n**2
 
     def columns(self, n: int) -> int:
         return min(self.rank, n)

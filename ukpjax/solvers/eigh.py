@@ -48,9 +48,8 @@ class Spectral(Factorisation):
         # Vᵀ A V is diagonal, but its slope E is not: (D + E)^−½ moves by −E / (rᵢ rⱼ (rᵢ + rⱼ)).
         values, vectors = lax.stop_gradient(self.spectrum)
         roots = jnp.sqrt(values + lax.stop_gradient(self.ridge))
-        return _whitened(
-            add_diagonal(self.matrix, self.ridge), matmul(vectors.T, y), roots, vectors
-        )
+        turned = matmul(vectors.T, y)
+        return _whitened(add_diagonal(self.matrix, self.ridge), turned, roots, vectors)
 
     def smoother(self) -> Dense:
         values, vectors = self.spectrum

@@ -21,16 +21,8 @@ from ukpjax._linalg.products import add_diagonal, matmul, symmetric_product, wit
 from ukpjax.kernels import Linear
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._profiles import safe_sqrt
-from ukpjax.solvers.interface import (
-    Columns,
-    Factorisation,
-    Posterior,
-    Scalar,
-    Solver,
-    Task,
-    root_of_dots,
-)
-from ukpjax.solvers.smoothers import Thin
+from ukpjax.solvers.interface import Factorisation, Posterior, Solver, Task, root_of_dots
+from ukpjax.solvers.smoothers import Columns, Scalar, Thin
 
 Small = Float[Array, "m m"]
 
@@ -75,12 +67,8 @@ class Woodbury(Factorisation):
         values, vectors = eigh(self.covariance)
         seen = safe_sqrt(values / (jnp.abs(values) + self.ridge))
         basis = self.features.basis
-        z = self.whiten(y)
-        return Posterior(
-            matmul(basis, self._coefficients(y)),
-            seen[:, None] * matmul(basis, vectors).T,
-            root_of_dots(z, z),
-        )
+        z, whitener = self.whiten(y), seen[:, None] * matmul(basis, vectors).T
+        return Posterior(matmul(basis, self._coefficients(y)), whitener, root_of_dots(z, z))
 
     def smoother(self) -> Thin:
         return Thin(matmul(self.features.values, self.root))

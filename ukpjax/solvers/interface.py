@@ -62,8 +62,7 @@ class Factorisation(eqx.Module):
         """`W y`, for a `W` with `WᵀW = A⁻¹`."""
 
     @abc.abstractmethod
-    def __len__(self) -> int:
-        """The number of rows."""
+    def __len__(self) -> int: ...
 
     def whitener(self) -> Float[Array, "r n"]:
         """The `W` of `whiten`."""
@@ -137,7 +136,6 @@ class Solver(eqx.Module):
     def factor(self, shared: Any, ridge: Scalar) -> Factorisation: ...
 
     def __call__(self, gram: Gram, ridge: ArrayLike) -> Factorisation:
-        """All three steps."""
         return self.factor(self.decompose(self.read(gram)), jnp.asarray(ridge, gram.x.dtype))
 
 
@@ -153,10 +151,10 @@ def column_sizes(y: Columns) -> Float[Array, "1 k"]:
     return jnp.where(largest > 0, largest, 1)
 
 
-def named(method: str, task: Task) -> Solver:
-    """The solver that users call `method`; for "auto", the cheapest."""
+def named(method: str, task: Task, *, thin: bool = True) -> Solver:
+    """The solver that users call `method`; for "auto", the `cheapest`."""
     check_choice(method, "method", ["auto", *_NAMED])
-    return cheapest(task) if method == "auto" else _NAMED[method].made_for(task)
+    return cheapest(task, thin=thin) if method == "auto" else _NAMED[method].made_for(task)
 
 
 def cheapest(task: Task, *, thin: bool = True) -> Solver:

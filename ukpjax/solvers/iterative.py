@@ -20,15 +20,8 @@ from ukpjax._linalg.programs import constant
 from ukpjax._linalg.tiles import Tiling
 from ukpjax.kernels._gram import Gram
 from ukpjax.solvers.deflated import Deflated, Sketch, Split
-from ukpjax.solvers.interface import (
-    Columns,
-    Factorisation,
-    Posterior,
-    Scalar,
-    Solver,
-    column_sizes,
-    root_of_dots,
-)
+from ukpjax.solvers.interface import Factorisation, Posterior, Solver, column_sizes, root_of_dots
+from ukpjax.solvers.smoothers import Columns, Scalar
 
 MOST_STEPS = 1000
 _LEAST_RANK = 32
@@ -49,9 +42,8 @@ class Conjugate(Factorisation):
         gram, deflated = self.sketch.gram, self.solver.deflated
         split, ridge = constant((self.split, self.ridge))
         # What lies below the last eigenvalue kept, or within rounding of the first, is left alone.
-        floor = jnp.maximum(
-            split.moments[-1, -1], 30 * jnp.finfo(y.dtype).eps * split.moments[0, 0]
-        )
+        rounding = 30 * jnp.finfo(y.dtype).eps * split.moments[0, 0]
+        floor = jnp.maximum(split.moments[-1, -1], rounding)
         nearly = deflated.factor(split._replace(tail=jnp.zeros_like(split.tail)), ridge + floor)
         return lax.custom_linear_solve(
             lambda x: gram.product(x, deflated.tiling) + self.ridge * x,

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from ukpjax._linalg.batching import each_pair, redone_where
-from ukpjax._linalg.factorisations import qr
+from ukpjax._linalg.factorisations import Square, qr
 from ukpjax._linalg.krylov import leading_eigenvectors
 from ukpjax._linalg.products import add_diagonal, diagonal, matmul, packed, sampled, squared_overlap
 from ukpjax._linalg.separation import NEAR, squared_separation
 
 Scalar = Float[Array, ""]
-Square = Float[Array, "n n"]
 Columns = Float[Array, "n k"]
 
 

@@ -95,7 +95,6 @@ class Batch:
         return Batch(values, real, of("", self.keep), self.turned)
 
     def rows(self, rows: list[int]) -> "Batch":
-        """Some of the inputs."""
         n = self.count
         taken = self.mapped(lambda x: x[rows] if x.shape[:1] == (n,) else x)
         lists = {k: v for k, v in self.values.items() if isinstance(v, list) and len(v) == n}

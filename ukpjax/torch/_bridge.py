@@ -119,9 +119,8 @@ class _Loss(torch.autograd.Function):
             gradients = ctx.call.run(tensors, needed)[1:]
         out: list[Tensor | None] = [None] * len(needed)
         for i, gradient in zip(_places(needed), gradients, strict=True):
-            out[i] = weight * (
-                _Final.apply(gradient, tensors[i]) if torch.is_grad_enabled() else gradient
-            )
+            final = _Final.apply(gradient, tensors[i]) if torch.is_grad_enabled() else gradient
+            out[i] = weight * final
         return None, *out
 
 

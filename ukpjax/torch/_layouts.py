@@ -83,9 +83,7 @@ def find_layouts(
         small = batch.mapped(torch.clone)  # The model may overwrite its input.
         two = _trial(model, layers, small, trace)
     again = _trial(model, layers, small).outputs
-    fewer = {
-        key: _fewer(int(s.max()), small.real[key].shape[1]) for key, s in small.spans().items()
-    }
+    fewer = {k: _fewer(int(s.max()), small.real[k].shape[1]) for k, s in small.spans().items()}
     shorter = {key: _trial(model, layers, small.tokens(key, order)) for key, order in fewer.items()}
     axes = {} if trace is None else trace.axes()
     layouts, rigid = {}, not all(cut.finished for cut in shorter.values())

@@ -12,7 +12,6 @@ _RANDOM = (data.RandomSampler, data.SubsetRandomSampler, data.WeightedRandomSamp
 
 
 def check_loader(loader: Any) -> None:
-    """Refuse a single batch, and a loader that shuffles."""
     if isinstance(loader, Tensor | np.ndarray | Mapping):
         raise TypeError("`loader` must yield batches, but is a single batch. Pass `[batch]`.")
     loader = getattr(loader, "iterable", loader)  # A progress bar around it.

@@ -82,9 +82,8 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             if type(module).train is nn.Module.train:  # Else its own `train` undoes the changes.
                 switched = {k: v for k, v in was.items() if vars(module).get(k) is not v}
                 restore.callback(vars(module).update, switched)
-        for module, was in reversed(
-            saved.items()
-        ):  # Parents go back first, and set their children.
+        # Parents go back first, and set their children.
+        for module, was in reversed(saved.items()):
             if (on := was.get("training")) is not None:
                 restore.callback(lambda m, on: m.training == on or m.train(on), module, on)
         yield

@@ -53,9 +53,8 @@ class Fingerprint(Stored):
     def _serves(self, normalize: bool | str) -> bool:
         """Whether it is what this setting gives. Without huge rows, True and "robust" agree."""
         alike = not is_concrete(self) or self._pulled == 0
-        return self.normalize == normalize or (
-            alike and {self.normalize, normalize} == {True, "robust"}
-        )
+        given = {self.normalize, normalize}
+        return len(given) == 1 or (alike and given == {True, "robust"})
 
     def __repr__(self) -> str:
         if not self._is_single(self._residuals, 1):
@@ -242,16 +241,11 @@ def squared_distances(
     ]
     squares = jax.lax.map(lambda parts: squared_separation(*parts), sides) / BLOCKS
     # Settings that are arrays cannot be read here, so a mismatch is NaN.
-    settings = [
-        jax.tree.leaves(eqx.filter((fp.kernel, fp.lam), eqx.is_array))
-        for fp in [*fps, *(others or ())]
-    ]
-    agree = [
-        jnp.allclose(a, b, 1e-6, 0) for s in settings for a, b in zip(s, settings[0], strict=True)
-    ]
-    return jnp.where(jnp.all(jnp.array(agree)), squares, jnp.nan).reshape(
-        first.lam.shape + squares.shape[1:]
-    )
+    everyone = [*fps, *(others or ())]
+    held = [jax.tree.leaves(eqx.filter((fp.kernel, fp.lam), eqx.is_array)) for fp in everyone]
+    agree = [jnp.allclose(a, b, 1e-6, 0) for s in held for a, b in zip(s, held[0], strict=True)]
+    squares = jnp.where(jnp.all(jnp.array(agree)), squares, jnp.nan)
+    return squares.reshape(first.lam.shape + squares.shape[1:])
 
 
 def unrelated(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] | None) -> Any:

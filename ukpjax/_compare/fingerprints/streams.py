@@ -302,9 +302,8 @@ def _measure(rows: Array, origin: Array, count: Array, height: int) -> tuple[Arr
     mean = values.sum(axis=0) / count.astype(values.dtype)
     spread = jnp.sqrt(jnp.square(jnp.where(real, values - mean[None], 0)).sum())
     rng = np.random.default_rng(0)
-    right, left = (
-        rng.normal(size=shape).astype(values.dtype) for shape in [(len(mean), 4), (height,)]
-    )
+    right = rng.normal(size=(len(mean), 4)).astype(values.dtype)
+    left = rng.normal(size=height).astype(values.dtype)
     radius = jnp.sqrt(jnp.square(values).sum(axis=1).max())
     return values, (peak, fault, mean, spread, radius, matmul(matmul(left, values), right))
 

@@ -97,7 +97,7 @@ class Tolerance:
                 "`tol` chooses a rank from the values, which `jit` and `vmap` hide. Pass `rank` as "
                 "well: about 10 times the effective dimension that `diagnose` reports."
             )
-        ranks, able = np.full(whole.sizes, self.rank), self._able(whole)
+        ranks, able = np.full(whole.sizes, self.rank), able_ranks(whole, self._budget(whole))
         if self.rank > max(able, default=0) or not self._chosen(whole, m, ranks, able[-1]).all():
             return self._exactly(whole, m)
         table, error = self._deflated(whole, m, ranks)
@@ -112,7 +112,7 @@ class Tolerance:
         self, whole: Comparison, m: int | None, ranks: np.ndarray | None = None, lean: bool = False
     ) -> Table:
         """Start from `ranks`, one for each representation and λ. A first try is `lean`."""
-        tol, able = self.tol or DEFAULT_TOL, self._able(whole)
+        tol, able = self.tol or DEFAULT_TOL, able_ranks(whole, self._budget(whole))
         if not (able and self._chosen(whole, m, np.full(whole.sizes, able[0]), able[-1]).any()):
             return self._exactly(whole.at(slice(None), m), m)
         if ranks is None:
@@ -170,9 +170,6 @@ class Tolerance:
 
         least, rank = min((cost(rank), rank) for rank in {0, *tops[tops <= most].tolist()})
         return (tops <= rank) | math.isinf(least)
-
-    def _able(self, whole: Comparison) -> list[int]:
-        return able_ranks(whole, self._budget(whole))
 
     def _budget(self, whole: Comparison) -> float:
         return working_memory(device_of(whole.rows, self.mesh), self.memory_limit)
@@ -232,7 +229,7 @@ def within(
     lam = both.route.lam if is_concrete(squares) else both.route.lam + 0 * squares[0, 0]  # Or NaN.
     tiling = Tiling.within((limit or math.inf) / 32, device_of(both.rows, mesh), mesh)
     solver = Deflated(max(search.highest, least_rank), tiling)
-    return both._replace(route=dataclasses.replace(both.route, solver=solver, lam=lam))
+    return both.routed(solver=solver, lam=lam)
 
 
 def _joined(first: Table, second: Table, order: np.ndarray) -> Table:

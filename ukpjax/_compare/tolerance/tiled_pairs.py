@@ -93,7 +93,7 @@ def _scaled(part: Comparison, dtype: Any) -> tuple[Gram, Shape]:
 
     def one(x: Array) -> tuple[Gram, Shape]:
         gram, shape = part.route.shaped(x, weights)
-        return dataclasses.replace(gram, kernel=None), shape
+        return dataclasses.replace(gram, kernel=None), shape  # type: ignore[arg-type]
 
     return batch_map(one, rows, entries=rows[0].size)
 
@@ -155,13 +155,10 @@ def _swept(
         outline = _in_order(order, [group.outline for group in groups])
 
         def visit(i: Band, j: Band) -> Sums:
-            found = [
-                batch_map(
-                    partial(_tile, route, group, level, signs, i, j),
-                    np.arange(count_of(group), dtype=np.uint32),
-                )
-                for group, level in zip(groups, levels, strict=True)
-            ]
+            found = []
+            for group, level in zip(groups, levels, strict=True):
+                tile = partial(_tile, route, group, level, signs, i, j)
+                found.append(batch_map(tile, np.arange(count_of(group), dtype=np.uint32)))
             tiles = _in_order(order, [part[0] for part in found])
 
             def at(index: Array) -> Array:
@@ -173,9 +170,8 @@ def _swept(
                 kept = (i.only(i.of(keep))[:, None] * j.only(j.of(keep))[None, :]).ravel()
                 apart = tiles - outline[1][..., None] * kept[None, None]
                 sums = apart.sum(axis=-1), jnp.square(apart).sum(axis=-1)
-            return Sums(
-                (squares, sums), *([part[side].swapaxes(0, 1) for part in found] for side in (1, 2))
-            )
+            rows, columns = ([part[side].swapaxes(0, 1) for part in found] for side in (1, 2))
+            return Sums((squares, sums), rows, columns)
 
         return tiling.fold(visit, len(first))
 
@@ -252,16 +248,13 @@ def in_halves(block: Callable[..., tuple[Table, Array]], count: int, m: int | No
         first, second = np.array_split(np.arange(count), 2)
         parts = [block(first), block(first, second), block(second)]
         a, b, c = (jnp.stack([table.squares, error]) for table, error in parts)
-        joined = jnp.concatenate(
-            [jnp.concatenate(row, 2) for row in ([a, b], [b.swapaxes(1, 2), c])], 1
-        )
+        rows = [jnp.concatenate(row, 2) for row in ([a, b], [b.swapaxes(1, 2), c])]
+        joined = jnp.concatenate(rows, 1)
         return Table(joined[0], parts[1][0].health), joined[1]
     sides, axis = [np.arange(m), np.arange(m, count)], int(count > 2 * m)
     halves = [[*sides[:axis], half, *sides[axis + 1 :]] for half in np.array_split(sides[axis], 2)]
     tables, errors = zip(*(block(*half) for half in halves), strict=True)
     places = np.unique(np.concatenate([*halves[0], *halves[1]]), return_index=True)[1]
-    health = jax.tree.map(
-        lambda *x: jnp.concatenate(x)[places], *(table.health for table in tables)
-    )
+    health = jax.tree.map(lambda *x: jnp.concatenate(x)[places], *(t.health for t in tables))
     squares = jnp.concatenate([table.squares for table in tables], axis)
     return Table(squares, health), jnp.concatenate(errors, axis)
