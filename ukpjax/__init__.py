@@ -33,52 +33,16 @@ if TYPE_CHECKING:
 
 __version__ = "0.2.0"
 
-__all__ = [
-    "Candidate",
-    "Closeness",
-    "Diagnosis",
-    "Explanation",
-    "Fingerprint",
-    "FlowState",
-    "Forecaster",
-    "Intervals",
-    "KernelRidge",
-    "Learned",
-    "Model",
-    "PointFlow",
-    "Ranking",
-    "Reference",
-    "ResolutionWarning",
-    "alignment_loss",
-    "closer",
-    "diagnose",
-    "distance",
-    "explain",
-    "fingerprint",
-    "fingerprint_error",
-    "fit",
-    "fit_forecaster",
-    "flow_init",
-    "flow_points",
-    "flow_step",
-    "intervals",
-    "kernel_ridge",
-    "kernels",
-    "learn_kernel",
-    "learn_with_checkpoints",
-    "load",
-    "losses",
-    "measures",
-    "pairwise",
-    "proximal_l1",
-    "ranking",
-    "reference",
-    "rho",
-    "save",
-    "sparsify",
-    "squared_distance",
-    "storage",
-]
+# Comparing representations.
+__all__ = ["Reference", "alignment_loss", "distance", "pairwise", "reference", "squared_distance"]
+__all__ += ["Explanation", "Fingerprint", "explain", "fingerprint", "fingerprint_error"]
+__all__ += ["Closeness", "Diagnosis", "Intervals", "closer", "diagnose", "intervals"]
+__all__ += ["Ranking", "ResolutionWarning", "measures", "ranking"]
+# Learning kernels.
+__all__ += ["Candidate", "Forecaster", "Model", "fit", "fit_forecaster", "kernels", "losses"]
+__all__ += ["KernelRidge", "Learned", "PointFlow", "flow_points", "kernel_ridge", "learn_kernel"]
+__all__ += ["FlowState", "flow_init", "flow_step", "proximal_l1", "rho", "sparsify"]
+__all__ += ["learn_with_checkpoints", "load", "save", "storage"]
 
 # Learning needs optax, which takes a tenth of the time to import. So it is loaded on first use.
 _LATER = {

@@ -10,8 +10,9 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
-from ukpjax._door import aligned, as_floats, as_spelled, check_present, is_table, time_unit
-from ukpjax._door.arrays import opened
+from ukpjax._door import aligned, as_floats, is_table
+from ukpjax._door.arrays import as_spelled, opened, time_unit
+from ukpjax._door.examples import check_present
 from ukpjax._door.tables import Table
 from ukpjax._flows.losses import Loss
 from ukpjax._flows.precision import in_float64
@@ -86,20 +87,15 @@ def _matrix(X: Any, estimator: BaseEstimator) -> np.ndarray:
     """An array that has passed scikit-learn's checks. Its text and gaps are left to the door."""
     if isinstance(X, list | tuple) or np.ma.is_masked(X) or hasattr(X, "detach"):
         X = np.array(X, object) if isinstance(read := opened(X, "X"), Table) else read
-    text = isinstance(X, np.ndarray) and any(isinstance(cell, str) for cell in _objects(X))
+    cells = X.flat if isinstance(X, np.ndarray) and X.dtype.kind in "OUT" else ()
     floats = [np.float64, np.float32, np.float16]  # Their precision tells what is constant.
-    return check_array(
-        X, dtype=None if text else floats, ensure_all_finite=False, estimator=estimator
-    )
+    dtype = None if any(isinstance(cell, str) for cell in cells) else floats
+    return check_array(X, dtype=dtype, ensure_all_finite=False, estimator=estimator)
 
 
 def _checked_targets(x: Any, y: Any, estimator: BaseEstimator, **checks: Any) -> np.ndarray:
     rows = np.zeros((x.shape[0], 1))  # Only their number is checked.
     return check_X_y(rows, y, ensure_min_samples=2, estimator=estimator, **checks)[1]
-
-
-def _objects(x: np.ndarray) -> Any:
-    return x.flat if x.dtype.kind in "OUT" else ()
 
 
 @dataclasses.dataclass(repr=False, eq=False)

@@ -163,6 +163,12 @@ def test_noise_free_data_in_float64_stay_accurate_outside_the_scope():
         jax.jit(lambda model: model.predict(grid))(model)
 
 
+def test_the_retry_in_float64_takes_a_key_of_another_generator():
+    x, grid = np.linspace(-3, 3, 40), np.linspace(-3, 3, 201)
+    model = fit(x, np.sin(x), ONE, key=jax.random.key(0, impl="rbg"))
+    np.testing.assert_allclose(model.predict(grid), np.sin(grid), rtol=0, atol=1e-6)
+
+
 def test_a_loss_of_ones_own_with_small_batches_and_low_rank():
     seen = set()
 

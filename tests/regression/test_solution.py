@@ -9,9 +9,8 @@ import ukpjax
 from ukpjax import kernels
 from ukpjax._flows.sample import sample_of
 from ukpjax._linalg.programs import compiled
-from ukpjax._regression.ladder import best_rung
 from ukpjax._regression.path import evidence
-from ukpjax._regression.solution import solved
+from ukpjax._regression.solution import best_rung, solved
 from ukpjax.solvers import Cholesky, Nystrom, features
 
 N = 40

@@ -3,25 +3,10 @@
 # ruff: noqa: F401
 
 from ukpjax._door.alignment import aligned
-from ukpjax._door.arrays import (
-    AnyArray,
-    as_floats,
-    as_rows,
-    as_spelled,
-    check_finite,
-    fetched,
-    is_concrete,
-    time_unit,
-)
-from ukpjax._door.examples import (
-    as_examples,
-    check_paired,
-    check_present,
-    described_examples,
-    described_weighted,
-)
+from ukpjax._door.arrays import AnyArray, as_floats, as_rows, check_finite, fetched, is_concrete
+from ukpjax._door.examples import as_examples, check_paired, described_examples, described_weighted
 from ukpjax._door.layers import Named, paired_layers, token_rows
-from ukpjax._door.notices import ResolutionWarning, warn
+from ukpjax._door.notices import ResolutionWarning, listed, warn
 from ukpjax._door.options import (
     check_choice,
     check_count,
@@ -36,6 +21,7 @@ from ukpjax._door.options import (
     host_rng,
 )
 from ukpjax._door.representations import (
+    Tokens,
     as_mask,
     checked_labels,
     checked_rows,
@@ -44,4 +30,3 @@ from ukpjax._door.representations import (
 )
 from ukpjax._door.schema import Schema, described
 from ukpjax._door.tables import is_table
-from ukpjax._door.tokens import Tokens

@@ -178,12 +178,7 @@ def as_rows(x: Any, name: str, *, finite: bool = True) -> AnyArray:
 
 
 def check_finite(
-    x: AnyArray,
-    name: str,
-    mask: AnyArray | None = None,
-    *,
-    source: Any = None,
-    missing: bool = False,
+    x: AnyArray, name: str, mask: Any = None, *, source: Any = None, missing: bool = False
 ) -> None:
     """Refuse NaN and infinity in the rows of a concrete matrix that `mask` keeps.
 

@@ -33,10 +33,8 @@ def split_dates(table: Table, name: str, variables: Collection[str]) -> tuple[Ta
     """The variables of a series, and its times: from its index, or else from columns that are not
     among the `variables`."""
     names = table.names if table.names and table.width > 1 else ()
-    columns = {
-        t: table.read(i) for i, t in enumerate(names) if t not in variables and table.kind(i)
-    }
-    times, used = times_among(columns, name, index=index_times(table.index, name))
+    free = {t: table.read(i) for i, t in enumerate(names) if t not in variables and table.kind(i)}
+    times, used = times_among(free, name, index=index_times(table.index, name))
     if used and (kept := [i for i, title in enumerate(names) if title not in used]):
         table = table.selected(kept)._replace(index=times)
     return table, times

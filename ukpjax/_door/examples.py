@@ -40,7 +40,6 @@ def described_weighted(x: Any, y: Any, weights: Any) -> tuple[Any, Any, np.ndarr
 
 
 def check_paired(x: Any, y: Any, minimum: int) -> None:
-    """Refuse inputs and targets of different lengths, or too few."""
     if len(x) != len(y):
         raise ValueError(
             f"`x` has {len(x)} rows and `y` has {len(y)}. Give one target row for each input row."

@@ -29,12 +29,10 @@ def described_inputs(
         table, own = split_dates(source, "inputs", numbers)
         if own is None and times is not None:
             other, own = split_dates(source, "inputs", ())
-            table, own = (
-                (other, own) if own is not None and own.name == times.name else (table, None)
-            )
-        source = (
-            schema.matched(table, "inputs") if schema and schema.names and table.names else table
-        )
+            same = own is not None and own.name == times.name
+            table, own = (other, own) if same else (table, None)
+        by_name = schema and schema.names and table.names
+        source = schema.matched(table, "inputs") if by_name else table
         names = source.names
     values = as_floats(source, "inputs")
     stack = values[..., None] if values.ndim == 1 else values

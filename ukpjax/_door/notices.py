@@ -1,8 +1,10 @@
-"""Warnings that point at the caller's own line."""
+"""Warnings that point at the caller's own line, and lists that fit in a message."""
 
 import os
 import sys
 import warnings
+from collections.abc import Callable
+from typing import Any
 
 import equinox
 
@@ -19,3 +21,8 @@ def warn(message: str, category: type[Warning] = ResolutionWarning) -> None:
     while frame.f_back and frame.f_code.co_filename.startswith(packages):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+def listed(items: Any, most: int, text: Callable[[Any], str] = str, between: str = ", ") -> str:
+    more = f" and {len(items) - most:,} more" * (len(items) > most)
+    return between.join(map(text, items[:most])) + more

@@ -4,28 +4,22 @@ import dataclasses
 import numbers
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 
+from ukpjax._door import arrays
 from ukpjax._door.alignment import folded
-from ukpjax._door.arrays import (
-    AnyArray,
-    as_rows,
-    check_finite,
-    is_concrete,
-    numbers_of,
-    opened,
-    side_by_side,
-    spells_a_number,
-)
+from ukpjax._door.arrays import AnyArray, as_rows, check_finite, is_concrete, opened, side_by_side
 from ukpjax._door.columns import TIMES, Column, counted
-from ukpjax._door.notices import warn
+from ukpjax._door.notices import listed, warn
 from ukpjax._door.tables import Table, array_table
 from ukpjax._pickles import Portable
 
 _FLOATS = ("float16", "bfloat16", "float32")
+_listed = partial(listed, most=8, text=repr)
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -133,7 +127,7 @@ class Schema(Portable):
     def _numbers(self, column: Column, table: Table, i: int, name: str) -> np.ndarray:
         kind, levels = self.kinds[i], self.categories[i]
         if kind == "number":
-            return numbers_of(column, table, i, name)
+            return arrays.numbers_of(column, table, i, name)
         absent = column.missing
         if absent.all():
             return np.full(len(absent), np.nan)
@@ -205,7 +199,7 @@ def _kind(column: Column, categories: bool, dates: bool) -> str:
 def _is_measured(column: Column) -> bool:
     """Whether text is a quantity: many different numbers, with fractions or a few stray words."""
     cells = {*_levels(column)} - {None}
-    numbers = [float(cell) for cell in cells if spells_a_number(cell)]
+    numbers = [float(cell) for cell in cells if arrays.spells_a_number(cell)]
     stray = len(cells) - len(numbers)
     return len(numbers) >= 20 and stray <= 3 and (stray > 0 or any(n % 1 for n in numbers))
 
@@ -224,12 +218,7 @@ def _seen(column: Column) -> tuple[Any, ...]:
     return tuple(sorted(seen, key=lambda level: (rank.get(level, 0), level)))
 
 
-def precision_of(*arrays: Any) -> str:
+def precision_of(*values: Any) -> str:
     """The first of the arrays' types that is coarser than float64."""
-    types = (str(getattr(array, "dtype", "")).removeprefix("torch.") for array in arrays)
+    types = (str(getattr(array, "dtype", "")).removeprefix("torch.") for array in values)
     return next((dtype for dtype in types if dtype in _FLOATS), "float64")
-
-
-def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(map(repr, names[:8])) + more

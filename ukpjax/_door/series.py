@@ -6,18 +6,9 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from ukpjax._door import calendars
 from ukpjax._door.arrays import AnyArray, as_floats, is_concrete, opened
-from ukpjax._door.calendars import (
-    Calendar,
-    Times,
-    are_alike,
-    calendar_of,
-    elapsed,
-    indexed,
-    kind_of,
-    usual_gap,
-    wall,
-)
+from ukpjax._door.calendars import Times, are_alike, calendar_of, elapsed, indexed, kind_of, wall
 from ukpjax._door.dates import as_times, check_undated, in_order, split_dates
 from ukpjax._door.inputs import described_inputs
 from ukpjax._door.notices import warn
@@ -219,7 +210,7 @@ def _timeline(own: Times, times: Any, shape: Any, name: str, how: Reading) -> tu
                 f"The times of `{name}` are {gaps.min():.6g} to {gaps.max():.6g} apart, but the "
                 f"forecaster knows only equal steps{step} (in days, for dates). Resample it."
             )
-    usual = calendar or Calendar(usual_gap(np.diff(elapsed(past))))
+    usual = calendar or calendars.Calendar(calendars.usual_gap(np.diff(elapsed(past))))
     places, cycles = usual.places, usual.cycles(past)
     if steps and later is None:
         if calendar is None and not how.labelled:

@@ -40,7 +40,6 @@ class Table(NamedTuple):
             return None
 
     def selected(self, positions: Sequence[int]) -> "Table":
-        """The table of some columns."""
         names = self.names and tuple(self.names[i] for i in positions)
         matrix = None if self.matrix is None else self.matrix[:, positions]
         shape = self.shape[0], len(positions)

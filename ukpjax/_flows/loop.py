@@ -13,7 +13,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Int, PyTree, UInt32
 
 from ukpjax._flows.proximal import Optimizer
-from ukpjax._flows.step import FlowState, Step, chosen, descend
+from ukpjax._flows.step import FlowState, Rate, Step, chosen, descend
 from ukpjax._linalg.devices import by_platform
 from ukpjax._linalg.programs import compiled, is_traced
 
@@ -37,15 +37,9 @@ class Plan(eqx.Module):
 
 
 def train(
-    state: FlowState,
-    plan: Plan,
-    steps: range,
-    optimizer: Optimizer,
-    rate: float | None = None,
-    *,
-    recorded: bool = False,
+    state: FlowState, plan: Plan, steps: range, optimizer: Optimizer, rate: Rate, *, recorded: bool
 ) -> tuple[FlowState, Any]:
-    """The state after `steps`, and if `recorded` the loss before each. See `descend` for `rate`."""
+    """The state after `steps`, and if `recorded` the loss before each."""
 
     def advance(carry: tuple[FlowState, Any], _: Any) -> tuple[Any, Any]:
         *carry, values = chunk(*carry, plan, optimizer, rate)  # type: ignore[assignment]
@@ -58,7 +52,7 @@ def train(
 
 @partial(compiled, hurried=True)
 def chunk(
-    state: FlowState, first: Array, plan: Plan, optimizer: Optimizer, rate: float | None
+    state: FlowState, first: Array, plan: Plan, optimizer: Optimizer, rate: Rate
 ) -> tuple[FlowState, Array, Array]:
     """`CHUNK` steps. Their batches are drawn beforehand, so a step holds no loop or branch."""
     arrays, static = eqx.partition(state, eqx.is_array)

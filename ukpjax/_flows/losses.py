@@ -25,6 +25,7 @@ from ukpjax.solvers import Cholesky
 from ukpjax.solvers.cholesky import Triangle
 
 Scalar = Float[Array, ""]
+Data = Float[ArrayLike, "n ..."]
 Gram = Float[Array, "n n"]
 Targets = Float[Array, "n k"]
 Loss = Callable[..., Scalar]
@@ -35,12 +36,7 @@ _LEAST = 0.03  # Of the outputs' mean energy: a better fit of one output gains n
 
 
 def rho(
-    kernel: Kernel,
-    x: Float[ArrayLike, "n ..."],
-    y: Float[ArrayLike, "n ..."],
-    *,
-    nugget: ArrayLike = NUGGET,
-    key: PRNGKeyArray | None = None,
+    kernel: Kernel, x: Data, y: Data, *, nugget: ArrayLike = NUGGET, key: PRNGKeyArray | None = None
 ) -> Scalar:
     """The Kernel Flows loss of Owhadi and Yoo: what is lost by interpolating half of the rows.
 
@@ -60,35 +56,17 @@ def rho(
     return _checked(_rho, kernel, x, y, nugget, key)
 
 
-def half_batch_error(
-    kernel: Kernel,
-    x: Float[ArrayLike, "n ..."],
-    y: Float[ArrayLike, "n ..."],
-    *,
-    nugget: ArrayLike = NUGGET,
-) -> Scalar:
+def half_batch_error(kernel: Kernel, x: Data, y: Data, *, nugget: ArrayLike = NUGGET) -> Scalar:
     """Mean squared error on the later rows, predicted from the first ⌊n/2⌋, over that of y = 0."""
     return _checked(_half_batch_error, kernel, x, y, nugget)
 
 
-def leave_one_out_error(
-    kernel: Kernel,
-    x: Float[ArrayLike, "n ..."],
-    y: Float[ArrayLike, "n ..."],
-    *,
-    nugget: ArrayLike = NUGGET,
-) -> Scalar:
+def leave_one_out_error(kernel: Kernel, x: Data, y: Data, *, nugget: ArrayLike = NUGGET) -> Scalar:
     """Mean squared error of each row, predicted from all the others, over the mean of y²."""
     return _checked(_leave_one_out_error, kernel, x, y, nugget)
 
 
-def marginal_likelihood(
-    kernel: Kernel,
-    x: Float[ArrayLike, "n ..."],
-    y: Float[ArrayLike, "n ..."],
-    *,
-    nugget: ArrayLike = NUGGET,
-) -> Scalar:
+def marginal_likelihood(kernel: Kernel, x: Data, y: Data, *, nugget: ArrayLike = NUGGET) -> Scalar:
     """−log N(y; 0, s·K) in nats for each value of y, at the best scale s for each output.
 
     Outputs that are zero throughout say nothing about the kernel, and count as 0.
@@ -96,13 +74,7 @@ def marginal_likelihood(
     return _checked(_marginal_likelihood, kernel, x, y, nugget)
 
 
-def code_length(
-    kernel: Kernel,
-    x: Float[ArrayLike, "n ..."],
-    y: Float[ArrayLike, "n ..."],
-    *,
-    nugget: ArrayLike = NUGGET,
-) -> Scalar:
+def code_length(kernel: Kernel, x: Data, y: Data, *, nugget: ArrayLike = NUGGET) -> Scalar:
     """The two-part code by which `fit` chooses: −log p(y | K) + (p/2)·log n, in nats.
 
     The first part is `marginal_likelihood`, summed over the values of y. p counts the weights of
@@ -112,9 +84,7 @@ def code_length(
     return _checked(_data_code, kernel, x, y, nugget)
 
 
-def _checked(
-    of_gram: Loss, kernel: Kernel, x: Any, y: Any, nugget: Any, key: PRNGKeyArray | None = None
-) -> Scalar:
+def _checked(of_gram: Loss, kernel: Kernel, x: Any, y: Any, nugget: Any, key: Any = None) -> Scalar:
     check_not_negative(nugget, "nugget")
     kernel = as_kernel(kernel)._for_rows(x)
     x, y = as_examples(x, y)
@@ -130,9 +100,7 @@ def _checked(
 
 
 @compiled
-def _evaluate(
-    of_gram: Loss, kernel: Kernel, x: Array, y: Array, nugget: Array, key: PRNGKeyArray | None
-) -> Scalar:
+def _evaluate(of_gram: Loss, kernel: Kernel, x: Array, y: Array, nugget: Array, key: Any) -> Scalar:
     if key is not None:
         order = jax.random.permutation(key, len(x))
         x, y = x[order], y[order]

@@ -9,15 +9,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray
 
-from ukpjax._door import (
-    AnyArray,
-    Schema,
-    check_count,
-    check_key,
-    check_positive,
-    described_examples,
-    is_concrete,
-)
+from ukpjax._door import Schema, described_examples, is_concrete
+from ukpjax._door.options import check_count, check_key, check_positive
 from ukpjax._flows.loop import shuffled_rows
 from ukpjax._flows.losses import rho
 from ukpjax._flows.units import shift_and_scale, standardised
@@ -130,7 +123,9 @@ def flow_points(
     size, pilot_key, key = min(batch_size, len(x)), *jax.random.split(key)
     if kernel is None:
         scores = _score_lengthscales(*data, np.asarray(nugget), pilot_key, size)
-        kernel = _default_kernel(1.5 * _LENGTHSCALES[np.argmin(scores)])
+        length = 1.5 * _LENGTHSCALES[np.argmin(scores)]
+        terms = [Gaussian(length), Gaussian(3 * length), Polynomial(1, offset=0.5)]
+        kernel = Dictionary(terms, np.sqrt([1.0, 2.0, 2.0]))
     kernel = as_kernel(kernel)
     moves = step_size * np.cos(np.pi / 2 * np.arange(steps) / steps)
     anchors, weights, history = _flow(kernel, *data, np.asarray(nugget), moves, key, size)
@@ -149,35 +144,20 @@ def _normalised(rows: Any, schema: Schema) -> tuple[Any, np.ndarray, np.ndarray]
     return standardised(rows, shift, scale.reshape(1)), shift, scale
 
 
-def _default_kernel(lengthscale: Any) -> Kernel:
-    terms = [Gaussian(lengthscale), Gaussian(3 * lengthscale), Polynomial(1, offset=0.5)]
-    return Dictionary(terms, np.sqrt([1.0, 2.0, 2.0]))
-
-
 @compiled
-def _score_lengthscales(
-    x: Array, y: Array, nugget: AnyArray, key: PRNGKeyArray, size: int
-) -> Array:
+def _score_lengthscales(x: Array, y: Array, nugget: Array, key: PRNGKeyArray, size: int) -> Array:
     """The mean ρ of a Gaussian kernel at each of `_LENGTHSCALES`, on the same batches."""
 
     def on_batch(key: PRNGKeyArray) -> Array:
         rows = shuffled_rows(jax.random.bits(key, (), np.uint32), len(x), size)
-        return lax.map(
-            lambda scale: rho(Gaussian(scale), x[rows], y[rows], nugget=nugget), _LENGTHSCALES
-        )
+        return lax.map(lambda s: rho(Gaussian(s), x[rows], y[rows], nugget=nugget), _LENGTHSCALES)
 
     return lax.map(on_batch, jax.random.split(key, _PILOT_BATCHES)).mean(axis=0)
 
 
 @compiled
 def _flow(
-    kernel: Kernel,
-    x: Array,
-    y: Array,
-    nugget: AnyArray,
-    moves: AnyArray,
-    key: PRNGKeyArray,
-    size: int,
+    kernel: Kernel, x: Array, y: Array, nugget: Array, moves: Array, key: PRNGKeyArray, size: int
 ) -> tuple[Array, Array, Array]:
     def step(points: Array, draw: tuple[Array, PRNGKeyArray]) -> tuple[Array, tuple[Array, ...]]:
         move, rows = draw[0], shuffled_rows(jax.random.bits(draw[1], (), np.uint32), len(x), size)
@@ -196,7 +176,7 @@ def _flow(
 
 @compiled
 def _carry(
-    kernel: Kernel, anchors: Array, weights: Array, taken: AnyArray, x: Array
+    kernel: Kernel, anchors: Array, weights: Array, taken: Array, x: Array
 ) -> tuple[Array, Array]:
     @jax.checkpoint
     def step(rows: Array, move: tuple[Array, Array, Array]) -> tuple[Array, None]:

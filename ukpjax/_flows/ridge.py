@@ -9,15 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax import solvers
-from ukpjax._door import (
-    AnyArray,
-    Schema,
-    check_fraction,
-    check_not_negative,
-    described_examples,
-    is_concrete,
-)
+from ukpjax._door import AnyArray, Schema, described_examples, is_concrete
+from ukpjax._door.options import check_fraction, check_not_negative
 from ukpjax._flows.losses import NUGGET
 from ukpjax._flows.precision import in_float64, widened, working_dtype
 from ukpjax._flows.predictor import Predictor
@@ -29,8 +22,7 @@ from ukpjax.kernels._base import Kernel, as_kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._measured import is_measured, nugget_scale
 from ukpjax.kernels._profiles import safe_sqrt
-from ukpjax.solvers import Solver
-from ukpjax.solvers.interface import Posterior
+from ukpjax.solvers import Iterative, Posterior, Solver, Task, named
 
 _MATRICES_AT_ONCE = 6
 
@@ -150,17 +142,15 @@ def kernel_ridge(
     check_not_negative(nugget, "nugget")
     flat, kernel = np.ndim(y) == 1, as_kernel(kernel)._for_rows(x)
     x, y, schema, _ = described_examples(x, y, minimum=1)
-    task, dtype = solvers.Task(kernel, *x.shape), jax.dtypes.canonicalize_dtype(x.dtype)
+    task, dtype = Task(kernel, *x.shape), jax.dtypes.canonicalize_dtype(x.dtype)
     solver: Solver
     if tol is not None:
         check_fraction(tol, "tol")
         if method != "auto":
             raise ValueError(f"`tol` has a solver of its own. Drop it, or drop method={method!r}.")
-        solver = solvers.Iterative.within(None, len(x), dtype, device_of(x), float(tol))
+        solver = Iterative.within(None, len(x), dtype, device_of(x), float(tol))
     else:
-        solver = (
-            solvers.cheapest(task, thin=False) if method == "auto" else solvers.named(method, task)
-        )
+        solver = named(method, task, thin=False)
         what = f"An exact solve on the {len(x):,} rows of `x`"
         remedy = "Pass `tol=1e-3`, or call `fit` with `rank=2048`."
         check_memory(solve_memory(solver, len(x), dtype), what, remedy, device_of(x))

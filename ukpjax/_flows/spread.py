@@ -24,22 +24,15 @@ _LARGEST_LOG = 3.0
 
 
 class Spread(Stored):
-    """A new observation has variance `factor² · (doubt · σ² + nugget)`, for each of k outputs.
+    """A new observation has variance `factor² · (doubt · σ² + nugget)`, for each of k outputs."""
 
-    Attributes:
-        levels: The features of a row.
-        knots: Quantiles of the predictions.
-        bounds: The least and greatest σ² + nugget in training. Past them, bars follow the kernel.
-        coefficients: Those of the steps, with the constant last.
-        doubt: What σ² is multiplied by, because the kernel itself was estimated.
-    """
-
-    levels: Levels
-    knots: Float[AnyArray, "k 7"]
+    levels: Levels  # The features of a row.
+    knots: Float[AnyArray, "k 7"]  # Quantiles of the predictions.
+    # The least and greatest σ² + nugget in training. Past them, bars follow the kernel.
     bounds: Float[AnyArray, "k 2"]
-    coefficients: Float[AnyArray, "k steps"]
+    coefficients: Float[AnyArray, "k steps"]  # With the constant last.
     nugget: Float[AnyArray, " k"]
-    doubt: Float[AnyArray, " k"]
+    doubt: Float[AnyArray, " k"]  # Above 1, because the kernel itself was estimated.
 
     def factor(self, x: Float[Array, "q d"], mean: Array, latent: Array) -> Float[Array, "q k"]:
         shared, own = _by_input(self.levels, x), self._by_output(mean, latent + self.nugget[None])

@@ -12,20 +12,9 @@ import optax
 from jaxtyping import Array, ArrayLike, Float, Int, PyTree
 
 from ukpjax._door import as_examples, check_loss, check_not_negative, is_concrete
+from ukpjax._flows import proximal
 from ukpjax._flows.losses import NUGGET, Loss, Scalar, rho
-from ukpjax._flows.proximal import (
-    SLOPES,
-    Optimizer,
-    check_optimizer,
-    first_gauges,
-    first_moments,
-    leaf_name,
-    map_theta,
-    measured_rates,
-    propose,
-    sparse_updates,
-    thetas,
-)
+from ukpjax._flows.proximal import SLOPES, Optimizer, leaf_name, map_theta, thetas
 from ukpjax._flows.units import as_scalar, without_offset
 from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Stored
@@ -33,6 +22,8 @@ from ukpjax.kernels import trainable
 from ukpjax.kernels._base import Kernel, as_kernel
 from ukpjax.kernels._parameters import LOG_LIMIT
 from ukpjax.kernels._units import step_factors
+
+Rate = float | None  # The optimiser's learning rate, where it need not be measured.
 
 ADAM = optax.adam(0.03)
 
@@ -73,7 +64,7 @@ class FlowState(Stored):
 
 def flow_init(kernel: Kernel, *, optimizer: Optimizer = ADAM) -> FlowState:
     """The state from which `flow_step` starts. Each dictionary's θ is scaled to unit length."""
-    check_optimizer(optimizer)
+    proximal.check_optimizer(optimizer)
     return _start(as_kernel(kernel), optimizer)
 
 
@@ -104,7 +95,7 @@ def flow_step(
     shaped = state.kernel._for_rows(x)
     x, y = as_examples(x, y)
     x = without_offset(x, shaped)
-    return _step(state, shaped, x, y, as_scalar(l1), as_scalar(nugget), optimizer, loss)
+    return _step(state, shaped, (x, y, as_scalar(l1), as_scalar(nugget)), optimizer, loss)
 
 
 def check_penalty(l1: ArrayLike, kernel: Kernel) -> None:
@@ -126,18 +117,17 @@ def _start(kernel: Kernel, optimizer: Optimizer) -> FlowState:
     return first_state(eqx.combine(params, fixed), optimizer)
 
 
-def first_state(kernel: Any, optimizer: Optimizer, rate: float | None = None) -> FlowState:
-    """The state before any step. `rate` is as in `descend`."""
+def first_state(kernel: Any, optimizer: Optimizer, rate: Rate = None) -> FlowState:
     params = eqx.filter(kernel, trainable(kernel))
-    gauges = first_gauges(params, optimizer) if rate is None else ()
+    gauges = proximal.first_gauges(params, optimizer) if rate is None else ()
     rest = jnp.ones((), float), jnp.zeros((), jnp.int32)
-    return FlowState(kernel, kernel, first_moments(params, optimizer), gauges, *rest)
+    return FlowState(kernel, kernel, proximal.first_moments(params, optimizer), gauges, *rest)
 
 
 @compiled
 def resumed(state: FlowState, optimizer: Optimizer) -> FlowState:
     """A stored state may hold gauges of every parameter. Only the optimiser knows their shapes."""
-    needed = first_gauges(eqx.filter(state.kernel, trainable(state.kernel)), optimizer)
+    needed = proximal.first_gauges(eqx.filter(state.kernel, trainable(state.kernel)), optimizer)
     if len(needed) != len(state._gauges):
         return state
     pairs = zip(state._gauges, needed, strict=True)
@@ -147,15 +137,10 @@ def resumed(state: FlowState, optimizer: Optimizer) -> FlowState:
 
 @compiled
 def _step(
-    state: FlowState,
-    shaped: Kernel,
-    x: Array,
-    y: Array,
-    l1: Array,
-    nugget: Array,
-    optimizer: Optimizer,
-    loss: Loss,
+    state: FlowState, shaped: Kernel, arrays: tuple[Array, ...], optimizer: Optimizer, loss: Loss
 ) -> tuple[FlowState, Scalar]:
+    x, y, l1, nugget = arrays
+
     def objective(kernel: Kernel, grown: Scalar) -> Scalar:
         return loss(like(shaped, kernel), x, y, nugget=grown)
 
@@ -169,12 +154,12 @@ def like(model: PyTree, tree: PyTree) -> PyTree:
 
 
 def descend(
-    state: FlowState, step: Step, optimizer: Optimizer, rate: float | None = None
+    state: FlowState, step: Step, optimizer: Optimizer, rate: Rate = None
 ) -> tuple[FlowState, Scalar]:
-    """`flow_step` on any objective. `rate` is the optimiser's, where it need not be measured."""
+    """`flow_step` on any objective."""
     mask, nugget = trainable(state.kernel), step.nugget
     params, fixed = eqx.partition(state.kernel, mask)
-    value, updates, moments = propose(
+    value, updates, moments = proximal.propose(
         lambda p: step.objective(eqx.combine(p, fixed), nugget * state.growth),
         params,
         optimizer,
@@ -184,8 +169,8 @@ def descend(
         updates = jax.tree.map(jnp.multiply, updates, step.factors)
     rates, gauges, growth = map_theta(lambda _: rate, params), state._gauges, state.growth
     if rate is None and thetas(params):
-        rates, gauges = measured_rates(params, optimizer, gauges)
-    updates, squares = sparse_updates(updates, params, rates, step.l1)
+        rates, gauges = proximal.measured_rates(params, optimizer, gauges)
+    updates, squares = proximal.sparse_updates(updates, params, rates, step.l1)
     if len(squares) == 1:
         # At a fixed nugget, a term that ρ ignores would survive as the one way to lower the
         # others against it: it would soak up θ's unit length.
@@ -194,9 +179,8 @@ def descend(
 
     good = chosen(jnp.isfinite(value), params, eqx.filter(state.last_good, mask))
     sound = jnp.isfinite(value) & _in_range(moved)
-    params, moments, growth = chosen(
-        sound, (moved, moments, growth), (good, state._moments, state.growth)
-    )
+    undone = good, state._moments, state.growth
+    params, moments, growth = chosen(sound, (moved, moments, growth), undone)
     kernel, last_good = eqx.combine(params, fixed), eqx.combine(good, fixed)
     state = FlowState(kernel, last_good, moments, gauges, growth, state.failures + ~sound)
     return state, jnp.where(jnp.isnan(value), jnp.inf, value)

@@ -9,16 +9,8 @@ import numpy as np
 from jax.sharding import Mesh
 from jaxtyping import Array, ArrayLike, Float, PRNGKeyArray, PyTree
 
-from ukpjax._door import (
-    as_examples,
-    check_count,
-    check_key,
-    check_loss,
-    check_mesh,
-    check_not_negative,
-    is_concrete,
-    warn,
-)
+from ukpjax._door import as_examples, is_concrete, warn
+from ukpjax._door.options import check_count, check_key, check_loss, check_mesh, check_not_negative
 from ukpjax._flows.loop import Plan, shuffled_rows, train
 from ukpjax._flows.losses import NUGGET, Loss, Scalar, rho
 from ukpjax._flows.proximal import Optimizer
@@ -110,16 +102,15 @@ def learn_kernel(
         raise ValueError(f"`resume` has taken {start} steps. `steps` must count those too.")
     stop, shape = min(steps, start + counts["pause"]), (batches, min(batch_size, len(x)))
     stride = min(_UNREAD, -(-steps // _PROGRESS_UPDATES)) if progress else _UNREAD
-    x, y, l1, nugget, quarter = jax.device_put(
-        (without_offset(x, kernel), y, as_scalar(l1), as_scalar(nugget), np.int32(steps // 4))
-    )
+    arrays = without_offset(x, kernel), y, as_scalar(l1), as_scalar(nugget), np.int32(steps // 4)
+    x, y, l1, nugget, quarter = jax.device_put(arrays)
     factors = _factors(kernel, x) if resume._scaled else None
     settings: Any = x, y, key, l1, nugget, quarter, factors, loss, shape, resume._ranked, mesh
     with progress_bar(stop - start, "learn_kernel", progress) as bar:
         for first in range(start, stop, stride):
             span = range(first, min(first + stride, stop))
             plan = _Batches(jax.device_put(np.int32(span.stop)), *settings)
-            state, values = train(state, plan, span, optimizer, recorded=True)
+            state, values = train(state, plan, span, optimizer, None, recorded=True)
             history.append(values)
             bar.update(len(span))
     return _concluded(resume, state, nugget, history)

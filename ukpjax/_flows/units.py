@@ -30,7 +30,6 @@ def offset_of(x: Any, kernel: Kernel) -> Float[np.ndarray, " d"]:
 
 
 def without_offset(x: Any, kernel: Kernel) -> Any:
-    """`x` less its `offset_of`."""
     return x - offset_of(x, kernel)[None] if isinstance(x, np.ndarray) else x
 
 

@@ -182,17 +182,10 @@ class Forecaster(Stored):
         if bars and self._rule and self._rule.spread is None:
             raise ValueError("A forecaster saved by 0.1 has no error bars. Fit it again.")
         gappy, robust = not self._rule or self._rule.embedding.lagged, self._bars is not None
-        how = Reading(
-            gappy,
-            robust,
-            schema=self.schema,
-            input_schema=self._input_schema,
-            bars=self._bars,
-            last=self.delay + SPARE * (gappy or robust),
-            fewest=self._rule.embedding.lags if self._rule else 1,
-            steps=int(steps),
-            labelled=labelled,
-        )
+        last = self.delay + SPARE * (gappy or robust)
+        fewest = self._rule.embedding.lags if self._rule else 1
+        how = Reading(gappy, robust, last=last, fewest=fewest, steps=int(steps), labelled=labelled)
+        how = how._replace(schema=self.schema, input_schema=self._input_schema, bars=self._bars)
         return described_series(history, "history", how, times=times, inputs=inputs)
 
     def _moments(self, series: Series, bars: bool) -> list[Any]:
@@ -219,10 +212,8 @@ class Forecaster(Stored):
         clock = schema.clock or ("numbers" if form[2] else None)
         if clock and clock not in TIMED:
             size, unit = float(clock.split()[0]), clock.split()[1]
-            clock = {
-                "month(s)": f"{size * MONTH} MS",
-                "weekday(s)": f"{size * 1.4} {size:.0f}B",
-            }.get(unit, f"{size} {'elapsed' if size % 1 else 'local'}")
+            named = {"month(s)": f"{size * MONTH} MS", "weekday(s)": f"{size * 1.4} {size:.0f}B"}
+            clock = named.get(unit, f"{size} {'elapsed' if size % 1 else 'local'}")
         return {
             "_rule": rule if old("_share", 1) else None,
             "_seasons": Seasons(fields["_seasonals"]) if old("_seasonals") else None,

@@ -222,16 +222,11 @@ def _chosen(
 
 def _rule_of(proposal: Proposal, stretches: Stretches) -> Rule:
     basis, kernel = proposal.basis, proposal.basis.kernel
-    polynomial, weights = np.split(proposal.weights[-1], [basis.monomials])
+    powers, weights = np.split(proposal.weights[-1], [basis.monomials])
     if isinstance(kernel, float):
         with in_float64():
             kernel = jax.device_get(Dictionary([kernels.Gaussian(kernel)]))
-    return Rule(
-        kernel,
-        *(basis.centres, weights, polynomial[0], basis.shift, basis.scale),
-        form=tuple(proposal.embedding),
-        degree=basis.degree,
-        polynomial=polynomial * (np.arange(len(polynomial)) > 0)[:, None],
-        noise=proposal.noise,
-        spread=stretches.spread(proposal),
-    )
+    arrays = basis.centres, weights, powers[0], basis.shift, basis.scale
+    powers = powers * (np.arange(len(powers)) > 0)[:, None]  # The constant is the drift.
+    form, spread = tuple(proposal.embedding), stretches.spread(proposal)
+    return Rule(kernel, *arrays, form, basis.degree, powers, noise=proposal.noise, spread=spread)

@@ -38,9 +38,8 @@ def fit_seasons(series: Series) -> Seasons:
     if seasons.gap:  # Irregular times may count months or hours, as rows do.
         suggested = suggested or tuple(period / seasons.gap for period in (1, *USUAL_PERIODS))
     for adding in [True] * _MOST_DAYS + [False]:
-        ticks, inputs = (
-            a[:, latest] for a in seasons.split(seasons.known(series), series.stack.shape[1])
-        )
+        ticks, inputs = seasons.split(seasons.known(series), series.stack.shape[1])
+        ticks, inputs = ticks[:, latest], inputs[:, latest]
         variables = [*np.asarray(series.stack)[:, latest].transpose(2, 0, 1)]
         if not (adding and series.days is not None and series.cycles[2] > 14 and not seasons.gap):
             break
@@ -75,7 +74,7 @@ def _seasonal(
     """With up to two periods: `suggested` by the dates, usual, or a peak of the periodogram."""
     even = (runs, inputs) if fine == 1 else _on_rows(runs, inputs, ticks / fine)
     length, longest = even[0].shape[1], np.isfinite(runs).sum(axis=1).argmax()
-    run = runs[longest], inputs[longest], ticks[longest], fine
+    run = runs[longest], inputs[longest], ticks[longest]
 
     def grown(best: _Fit, price: float) -> tuple[float, _Fit]:
         peak = len(best.excess) / (1 + best.excess[1 : len(best.excess) // 2].argmax())
@@ -95,10 +94,10 @@ def _seasonal(
     nats, best = grown(_fitted(*even, (), False), 0)
     if np.nanmin(runs) > 0 and best.seasonal.size:
         other, logged = grown(_fitted(*even, (), True), 0)
-        if other < nats and other + len(runs) * _misfit(logged.seasonal, *run) < nats:
+        if other < nats and other + len(runs) * _misfit(logged.seasonal, fine, *run) < nats:
             best = logged
     seasonal = (grown(best, _SECOND_PRICE)[1] if best.seasonal.periods else best).seasonal
-    return seasonal if len(runs) > 1 or not seasonal.size else _polished(seasonal, *run)
+    return seasonal if len(runs) > 1 or not seasonal.size else _polished(seasonal, fine, *run)
 
 
 def _on_rows(runs: Runs, inputs: Inputs, times: Runs) -> tuple[Runs, Inputs]:
@@ -109,14 +108,13 @@ def _on_rows(runs: Runs, inputs: Inputs, times: Runs) -> tuple[Runs, Inputs]:
         even[:, 1:] = np.reshape([np.interp(grid, when, u) for u in known.T], (-1, len(grid))).T
         if len(seen := np.flatnonzero(np.isfinite(run))):
             nearest = when[seen][np.rint(np.interp(grid, when[seen], range(len(seen)))).astype(int)]
-            even[:, 0] = np.where(
-                abs(nearest - grid) <= 1, np.interp(grid, when[seen], run[seen]), np.nan
-            )
+            lines = np.interp(grid, when[seen], run[seen])
+            even[:, 0] = np.where(abs(nearest - grid) <= 1, lines, np.nan)
     return both[..., 0], both[..., 1:]
 
 
 def _measured(
-    seasonal: Seasonal, run: np.ndarray, inputs: np.ndarray, ticks: np.ndarray, fine: int
+    seasonal: Seasonal, fine: int, run: np.ndarray, inputs: np.ndarray, ticks: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """The changes between the latest measurements in units of `size`, and the lags between them."""
     seen = np.flatnonzero(~np.isnan(run))[-LONGEST:]
@@ -129,29 +127,23 @@ def _covariance(seasonal: Seasonal, lags: np.ndarray, fine: int) -> np.ndarray:
     return np.diff(np.diff(seasonal.table(lags.max() + 1, fine)[lags], axis=0), axis=1)
 
 
-def _misfit(
-    logged: Seasonal, run: np.ndarray, inputs: np.ndarray, ticks: np.ndarray, fine: int
-) -> float:
+def _misfit(logged: Seasonal, fine: int, *run: np.ndarray) -> float:
     """The nats that one-step forecasts lose as a median and a σ in the series' own units.
 
     That is how they are reported, and a wide lognormal is far from any normal.
     """
-    changes, lags = _measured(logged, run, inputs, ticks, fine)
+    changes, lags = _measured(logged, fine, *run)
     factor = np.linalg.cholesky(_covariance(logged, lags, fine))
-    scores, deviation = (
-        linalg.solve_triangular(factor, changes, lower=True),
-        np.diag(factor) * logged.size,
-    )
+    scores = linalg.solve_triangular(factor, changes, lower=True)
+    deviation = np.diag(factor) * logged.size
     median, std = logged.in_units(-scores * deviation, deviation)  # As shares of each value.
     with np.errstate(over="ignore", invalid="ignore"):
         return float(np.sum(np.log(std / deviation) + (((1 - median) / std) ** 2 - scores**2) / 2))
 
 
-def _polished(
-    seasonal: Seasonal, run: np.ndarray, inputs: np.ndarray, ticks: np.ndarray, fine: int
-) -> Seasonal:
+def _polished(seasonal: Seasonal, fine: int, *run: np.ndarray) -> Seasonal:
     """Under the exact likelihood. In a periodogram, a strong season leaks over a weak noise."""
-    changes, lags = _measured(seasonal, run, inputs, ticks, fine)
+    changes, lags = _measured(seasonal, fine, *run)
     table = terms(seasonal.periods, np.arange(lags.max() + 1) / fine)
     for _ in range(_STEPS // 2):
         precision = np.linalg.inv(_covariance(seasonal, lags, fine))
@@ -170,9 +162,8 @@ def _prior(count: int) -> np.ndarray:
 def _stepped(logs: np.ndarray, found: np.ndarray, expected: np.ndarray) -> np.ndarray:
     """A Newton step in the log variances, from the sum of squares that each term explains."""
     slope = (found - expected) / 2 - (logs - _prior(len(logs))) / _DOUBT**2
-    return np.maximum(
-        logs + 1.3 * np.clip(slope / ((found + expected) / 4 + _DOUBT**-2), -2, 2), -25
-    )
+    curvature = (found + expected) / 4 + _DOUBT**-2
+    return np.maximum(logs + 1.3 * np.clip(slope / curvature, -2, 2), -25)
 
 
 def _fitted(runs: np.ndarray, inputs: np.ndarray, periods: tuple[float, ...], logged: bool) -> _Fit:

@@ -29,9 +29,7 @@ def limits_of(record: Record, levels: tuple[int, ...]) -> Float[np.ndarray, "4 d
     """The centre and reach of each level, or else change; and the reach's slope and growth rate."""
     runs = record.filled().rows.reshape(-1, record.length, record.rows.shape[1])
     changes, level = np.diff(runs, axis=1), Embedding(1, levels).is_level(runs.shape[2])
-    low, high = (
-        np.where(level, end(runs, (0, 1)), end(changes, (0, 1))) for end in (np.min, np.max)
-    )
+    low, high = (np.where(level, f(runs, (0, 1)), f(changes, (0, 1))) for f in (np.min, np.max))
     centre = level * (low / 2 + high / 2)
     slope = growth = np.zeros(len(level))
     if record.length > 8:
@@ -69,9 +67,8 @@ class Dynamics:
 
         def step(window: Any, i: Any) -> Any:
             row = self._next(window, known[:, rows - lags + i + np.arange(lags + 1)])
-            row, held = self._held(
-                row if kicks is None else row + kicks[:, i], window, reach, i + 1
-            )
+            row = row if kicks is None else row + kicks[:, i]
+            row, held = self._held(row, window, reach, i + 1)
             return xp.concatenate([window[:, 1:], row[:, None]], axis=1), (row, held.any())
 
         ahead, held = self._scan(step, start, known.shape[1] - rows)[1]

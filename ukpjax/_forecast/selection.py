@@ -39,18 +39,14 @@ def best_rule(stretches: Stretches, learn: Learner, insist: bool) -> Proposal | 
     """
     if not (screened := sorted(_screened(stretches), key=_by_loss)):
         return None
+    gaussian = [rule for rule in screened if rule.basis.degree == 1 and rule.basis.kernel]
     # A learned lengthscale for each column gains most where the columns are few.
-    simple = min(
-        (rule for rule in screened if rule.basis.degree == 1 and rule.basis.kernel),
-        key=lambda rule: rule.loss + np.log(rule.embedding.lags) / 2,
-    )
+    simple = min(gaussian, key=lambda rule: rule.loss + np.log(rule.embedding.lags) / 2)
     if insist:
         return _learned(stretches, simple, learn)
-    leaders = [
-        tuned(stretches, rule.embedding, rule.basis, rule.ridge * 10.0 ** np.arange(-2, 4))
-        for rule in screened[:_FINALISTS]
-        if rule.loss < screened[0].loss + 1
-    ]
+    near = [rule for rule in screened[:_FINALISTS] if rule.loss < screened[0].loss + 1]
+    factors = 10.0 ** np.arange(-2, 4)
+    leaders = [tuned(stretches, rule.embedding, rule.basis, rule.ridge * factors) for rule in near]
     tied = [leaders[i] for i in _tied(np.array([rule.loss for rule in leaders]))]
     best = min(tied, key=lambda rule: (rule.weights.shape[1], rule.loss))
     best = min([best, *_denoised(stretches, best)], key=_by_loss)

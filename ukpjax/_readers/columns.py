@@ -6,6 +6,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from ukpjax._door.spellings import are_years
 from ukpjax._readers.kinds import kind_of
 from ukpjax._readers.layout import holds_text, number, tidy
 from ukpjax._readers.tables import Table
@@ -83,15 +84,11 @@ def _role(table: Table, i: int) -> str | None:
         return None
     values = np.sort([number(cell, table.decimal) for cell in cells if cell])
     whole, steps = (values == values.round()).all(), {*np.diff(values)}
-    years = 1700 <= values.min(initial=np.inf) <= values.max(initial=0) <= 2200
     counts = whole and len(values) >= 5 and steps == {1}
     distinct = counts or (whole and len(values) >= 10 and 0 not in steps)
-    if (
-        (i == min(table.names) and not name)
-        or (whole and _ID.fullmatch(name))
-        or (distinct and _COUNTED.fullmatch(name))
-        or (counts and not years and not _QUANTITY.fullmatch(name))
-    ):
+    named = (i == min(table.names) and not name) or (whole and _ID.fullmatch(name))
+    numbered = counts and not are_years(values) and not _QUANTITY.fullmatch(name)
+    if named or numbered or (distinct and _COUNTED.fullmatch(name)):
         return "id"
     return "distinct" if distinct else None
 

@@ -74,12 +74,9 @@ def calibrated(
     # The least scale at which the z-scores have variance ≤ 1, and 95% of them lie in ±1.96.
     z = z / factors
     fitted = jnp.maximum(jnp.sqrt(average(z**2)), _quantiles(z, used, [0.95])[:, 0] / 1.96)
-    return Calibration(
-        jnp.where(declared, jnp.sqrt(scales), fitted),
-        dataclasses.replace(spread, coefficients=steps),
-        jnp.sqrt(average(residuals**2)),
-        average(nugget[None] / variance),
-    )
+    factor = jnp.where(declared, jnp.sqrt(scales), fitted)
+    error, share = jnp.sqrt(average(residuals**2)), average(nugget[None] / variance)
+    return Calibration(factor, dataclasses.replace(spread, coefficients=steps), error, share)
 
 
 def _tuned(kernel: Dictionary, n: Array) -> Array:

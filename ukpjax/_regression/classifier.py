@@ -32,18 +32,13 @@ _PSEUDOCOUNT = 0.3  # Rows of doubt in each class, which keep separable ones sho
 
 
 class Classifier(Stored):
-    """Class probabilities `softmax(kernel(x, support) @ weights + offsets)`, and a linear part.
+    """Class probabilities `softmax(kernel(x, support) @ weights + offsets)`, and a linear part."""
 
-    Attributes:
-        model: The least-squares fit, which holds the kernel and reads the columns.
-        classes: Their names, in the order of the probabilities.
-    """
-
-    model: Model
+    model: Model  # The least-squares fit, which holds the kernel and reads the columns.
     support: Float[np.ndarray, "m p"]
     weights: Float[np.ndarray, "m k"]
     offsets: Float[np.ndarray, " k"]
-    classes: tuple[str, ...] = eqx.field(static=True)
+    classes: tuple[str, ...] = eqx.field(static=True)  # In the order of the probabilities.
     _linear_weights: Float[np.ndarray, "m k"] | None = None
 
     def log_probabilities(self, x: Any) -> Float[np.ndarray, "n k"]:
@@ -68,15 +63,14 @@ def fit_classifier(x: Any, labels: np.ndarray, **options: Any) -> Classifier:
     """A classifier of the sorted `labels`. It takes the options of `fit`, and needs float64."""
     classes, codes = np.unique(labels, return_inverse=True)
     marks = np.eye(len(classes))[codes][:, int(len(classes) == 2) :]
-    merged = options.get("robust", True)
-    table = prepared(x, marks, options.get("sample_weight"), None, standardize=True, merged=merged)
+    given, merged = options.get("sample_weight"), options.get("robust", True)
+    table = prepared(x, marks, given, None, scaled=True, merged=merged, checked=False)
     if not np.ptp(table.y, axis=0).any():
         raise ValueError("`y` holds only one class. Give examples of at least two.")
     model = fit(x, 2 * marks.squeeze() - 1, **options)
 
-    solver, size, _, iterative = layout_of(
-        table, options.get("rank"), options.get("memory_limit"), False
-    )
+    rank, memory_limit = options.get("rank"), options.get("memory_limit")
+    solver, size, _, iterative = layout_of(table, rank, memory_limit, False)
     n = len(table.y)
     if iterative is not None:  # As many landmarks as take the memory of the rows that were scored.
         solver, size = Nystrom(max(2, size**2 // n)), n
@@ -115,10 +109,8 @@ def _logistic(
     def newton(mark: Array, odds: Array) -> tuple[Array, ...]:
         chance = jax.nn.sigmoid(odds)
         curvature = jnp.maximum(chance * (1 - chance), 1e-6)
-        roots, response = (
-            jnp.sqrt(variance * shares * curvature),
-            odds + (mark - chance) / curvature,
-        )
+        roots = jnp.sqrt(variance * shares * curvature)
+        response = odds + (mark - chance) / curvature
         if solver.thin:
             scaled = read._replace(values=read.values * roots[:, None])
         else:
@@ -132,12 +124,8 @@ def _logistic(
         left_out = response - residuals / (factor.inverse_diagonal() - ones**2 / precision)
         posterior = factor.posterior((roots * (response - intercept))[:, None])
         weights = (posterior if solver.thin else unweighted(posterior, roots)).weights[:, 0]
-        return (
-            jnp.stack([response - residuals, roots * solved / variance]),
-            weights,
-            intercept,
-            left_out,
-        )
+        point = jnp.stack([response - residuals, roots * solved / variance])
+        return point, weights, intercept, left_out
 
     def of_class(mark: Array) -> tuple[Array, ...]:
         def step(state: Any) -> Any:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ukpjax._door import AnyArray, Schema, is_concrete, warn
+from ukpjax._door import AnyArray, Schema, is_concrete, listed, warn
 from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Stored
 from ukpjax.kernels._levels import GAP, Levels
@@ -21,21 +21,13 @@ _MARKED = 192  # Levels with a feature of their own, in all. `Additive` tells th
 
 
 class Encoding(Stored):
-    """What was learned from the training table's gaps and dates.
+    """What was learned from the training table's gaps and dates."""
 
-    Attributes:
-        fills: What stands for a gap in each column.
-        seen: The columns that had a gap.
-        flagged: Those that had enough to learn what one means, and so get a second column.
-        dated: The column of each cycle, which gets a cosine and a sine.
-        periods: Each cycle's length in days.
-    """
-
-    fills: Float[np.ndarray, " d"]
-    seen: Bool[np.ndarray, " d"]
-    flagged: Int[np.ndarray, " flags"]
-    dated: Int[np.ndarray, " cycles"]
-    periods: Float[np.ndarray, " cycles"]
+    fills: Float[np.ndarray, " d"]  # What stands for a gap in each column.
+    seen: Bool[np.ndarray, " d"]  # The columns that had a gap.
+    flagged: Int[np.ndarray, " flags"]  # Those with enough to learn from, which get a second one.
+    dated: Int[np.ndarray, " cycles"]  # The column of each cycle, which gets a cosine and a sine.
+    periods: Float[np.ndarray, " cycles"]  # In days.
 
     @classmethod
     def of(cls, x: Any, schema: Schema, means: np.ndarray, *, extended: bool) -> Self:
@@ -68,7 +60,7 @@ class Encoding(Stored):
         if not (gaps.any() or categorical.any() or self.flagged.size or self.dated.size):
             return rows, None
         if (new := np.flatnonzero(gaps & ~self.seen)).size:
-            columns = ", ".join(repr(schema.names[j]) if schema.names else str(j) for j in new[:8])
+            columns = listed(new, 8, lambda j: repr(schema.names[j]) if schema.names else str(j))
             warn(
                 f"`x` has missing values in column(s) {columns}, which had none in the fit. They "
                 "are taken as typical values, and widen the standard deviations.",
@@ -112,7 +104,6 @@ _on_device = compiled(_encoded)
 
 
 def gap_counts(x: Any) -> Int[np.ndarray, " d"]:
-    """How many values each column lacks."""
     return np.isnan(x).sum(axis=0) if isinstance(x, np.ndarray) else jax.device_get(_counted(x))
 
 
@@ -133,14 +124,9 @@ def _cycles(days: np.ndarray, period: float) -> bool:
 
 def levels_of(x: Any, schema: Schema) -> Levels:
     """The features of encoded rows: the commonest levels, and one for any that was not seen."""
-    counts = {
-        j: np.unique(x[:, j].astype(int), return_counts=True)
-        for j, kind in enumerate(schema.kinds)
-        if kind == "category"
-    }
-    ranked = sorted(
-        (-n, j, code) for j, own in counts.items() for code, n in zip(*own, strict=True)
-    )
+    columns = [j for j, kind in enumerate(schema.kinds) if kind == "category"]
+    counts = {j: np.unique(x[:, j].astype(int), return_counts=True) for j in columns}
+    ranked = sorted((-n, j, code) for j in columns for code, n in zip(*counts[j], strict=True))
     marked = {j: [int(_unseen(schema)[j])] for j in counts}
     for count, j, code in ranked[:_MARKED]:
         marked[j] += [int(code)] if -count > 1 else []

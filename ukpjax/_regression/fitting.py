@@ -88,33 +88,30 @@ def fit(
     settings.check(kernel)
     check_key(key)
     given = None if kernel is None else as_dictionary(kernel)._for_rows(x)
-    standardize = standardize and not (given is not None and states_units(given))
+    scaled = standardize and not (given is not None and states_units(given))
     checked = robust and (noise is None or (is_concrete(noise) and bool(np.any(fetched(noise)))))
-    table = prepared(
-        x, y, sample_weight, given, standardize=standardize, merged=robust, checked=checked
-    )
-    problem = _posed(table, given, _declared(noise, table), settings)
+    table = prepared(x, y, sample_weight, given, scaled=scaled, merged=robust, checked=checked)
+    declared, seed = _declared(noise, table), jax.random.key_data(key)
+    problem = _posed(table, given, declared, settings)
     if problem.layout.groups < table.y.shape[1] and is_concrete(table.y, noise):
-        _warn_of_sharing(table, _declared(noise, table))
+        _warn_of_sharing(table, declared)
 
-    model, bars = _fitted(problem, key)
+    model, bars = _fitted(problem, seed)
     if _is_limited_by_rounding(problem, bars):
-        return _in_double(problem, given, _declared(noise, table), key, bars) or model
+        return _in_double(problem, given, declared, jax.device_get(seed), bars) or model
     return model
 
 
-def _fitted(problem: Problem, key: Any) -> tuple[Model, Calibration]:
+def _fitted(problem: Problem, seed: Any) -> tuple[Model, Calibration]:
     """The pure function of arrays."""
     whole = taught = problem.rows.sample(problem.layout.size)
     lesson = problem
     if _has_many_classes(problem):
         lesson = problem._replace(rows=problem.rows.mixed())
         taught = lesson.rows.sample(problem.layout.size)
-    with (
-        progress_bar(None, "subsets", problem.settings.progress) as bar,
-        one_thread(len(whole.x) <= _SMALL),
-    ):
-        winner, path = learned(lesson, taught, key, bar)
+    shown = problem.settings.progress
+    with progress_bar(None, "subsets", shown) as bar, one_thread(len(whole.x) <= _SMALL):
+        winner, path = learned(lesson, taught, seed, bar)
         found = solution(problem, whole, winner.kernel, winner.nuggets)
         bars = error_bars(problem, whole, winner.kernel, found, winner.scales)
     return assembled(problem, winner.kernel, path, found, bars), bars
@@ -151,11 +148,10 @@ def _is_limited_by_rounding(problem: Problem, bars: Calibration) -> bool:
 
 
 def _in_double(
-    problem: Problem, given: Any, declared: Any, key: Any, single: Calibration
+    problem: Problem, given: Any, declared: Any, seed: Any, single: Calibration
 ) -> Model | None:
     """The fit in float64, if that is much better, inside a model that is valid in float32 too."""
     table = problem.table._replace(x=jax.device_get(problem.table.x))
-    seed = jax.device_get(jax.random.key_data(key))
     with in_float64():
         double = _posed(table, given, declared, problem.settings)
         if double.layout.iterative or double.layout.groups != problem.layout.groups:
@@ -163,9 +159,8 @@ def _in_double(
         precise, bars = _fitted(double, seed)
     if not np.any(bars.error < single.error / 2):
         return None
-    arrays, rest = eqx.partition(
-        (precise.kernel, precise._path, precise._ridge.nugget), eqx.is_array
-    )
+    trained = precise.kernel, precise._path, precise._ridge.nugget
+    arrays, rest = eqx.partition(trained, eqx.is_array)
     kernel, path, nuggets = eqx.combine(jax.device_get(jax.device_put(arrays)), rest)  # In float32.
     whole, nuggets = problem.rows.sample(problem.layout.size), np.atleast_1d(nuggets)
     found = solution(problem, whole, kernel, nuggets)

@@ -14,7 +14,7 @@ from ukpjax._flows.loop import Plan, chunk, shuffled_rows, train
 from ukpjax._flows.losses import ON_GRAM, Loss, Scalar, flow_loss, marginal_likelihood
 from ukpjax._flows.proximal import Optimizer
 from ukpjax._flows.sample import Sample, count_of, measured, padded_size, ungrouped
-from ukpjax._flows.step import FlowState, Step
+from ukpjax._flows.step import FlowState, Rate, Step
 from ukpjax._linalg.batching import batch_map
 from ukpjax._linalg.products import add_diagonal
 from ukpjax._regression.trial import UNIT, Frame, Noise, Trial
@@ -124,29 +124,23 @@ class Flow:
     batch_size: int
     close: bool
     optimizer: Optimizer
-    rate: float | None
+    rate: Rate
 
     @property
     def is_one_batch(self) -> bool:
         return self.count <= self.batch_size
 
     def __call__(
-        self,
-        state: FlowState,
-        stretch: Stretch,
-        loss: Loss | None,
-        seed: Any,
-        dropped: Any = None,
-        stop: Any = None,
+        self, state: FlowState, stretch: Stretch, loss: Loss | None, seed: Any, *limits: Any
     ) -> FlowState:
-        """The state after `stretch`, or after `stop` of its steps, without the `dropped` terms."""
-        plan = self.plan(stretch, loss, seed, dropped, stop)
+        plan = self.plan(stretch, loss, seed, *limits)
         steps = range(stretch.first, stretch.first + stretch.steps)
-        return train(state, plan, steps, self.optimizer, self.rate)[0]
+        return train(state, plan, steps, self.optimizer, self.rate, recorded=False)[0]
 
     def plan(
         self, stretch: Stretch, loss: Loss | None, seed: Any, dropped: Any = None, stop: Any = None
     ) -> Batches:
+        """That of `stretch`, or of `stop` of its steps, without the `dropped` terms."""
         # A user's loss knows nothing of padding.
         size = min(padded_size(self.count) if is_ours(loss) else self.count, self.batch_size)
         numbers = np.minimum(stretch, 1e30).astype(self.sample.x.dtype)

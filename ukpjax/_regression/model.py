@@ -13,19 +13,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
-from ukpjax._door import (
-    AnyArray,
-    Schema,
-    aligned,
-    check_count,
-    check_key,
-    check_not_negative,
-    check_paired,
-    described,
-    fetched,
-    is_concrete,
-)
+from ukpjax._door import AnyArray, Schema, aligned, check_paired, described, fetched, is_concrete
 from ukpjax._door.arrays import opened
+from ukpjax._door.options import check_count, check_key, check_not_negative
 from ukpjax._door.tables import Table
 from ukpjax._flows.precision import in_float64
 from ukpjax._flows.predictor import Predictor
@@ -36,9 +26,8 @@ from ukpjax._linalg.factorisations import eigh
 from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled, is_traced
 from ukpjax._pytrees import Stored
-from ukpjax._regression.effects import effect_of, shuffled
+from ukpjax._regression.effects import effect_of, formula_of, shuffled
 from ukpjax._regression.encoding import Encoding
-from ukpjax._regression.formulas import formula_of
 from ukpjax._regression.preparation import warn_of_gaps
 from ukpjax._regression.updating import updated
 from ukpjax.kernels import Dictionary, Kernel, trainable
@@ -131,16 +120,14 @@ class Model(Stored, _Doubled):
             kernel = eqx.combine(c.kernel, fixed)
             return Candidate(kernel, float(c.nugget), l1, int(c.terms), *map(float, lengths))
 
-        return tuple(map(candidate, np.flatnonzero(stack.terms)))
+        return tuple(map(candidate, np.flatnonzero(stack.terms).tolist()))
 
     @property
     def ridge(self) -> KernelRidge:
         ridge: Any = self._ridge
         if ridge.whitener.ndim > ridge.x.ndim:
-            noisiest = ridge.nugget.argmax()
-            ridge = dataclasses.replace(
-                ridge, whitener=ridge.whitener[noisiest], nugget=ridge.nugget[noisiest]
-            )
+            whitener, nugget = member((ridge.whitener, ridge.nugget), ridge.nugget.argmax())
+            ridge = dataclasses.replace(ridge, whitener=whitener, nugget=nugget)
         if not is_concrete(ridge):
             return ridge
         count, rows = self._count, len(ridge.whitener) - len(ridge.x) + self._count
@@ -150,11 +137,7 @@ class Model(Stored, _Doubled):
 
     @overload
     def predict(
-        self,
-        x: ArrayLike,
-        *,
-        return_std: Literal[False] = False,
-        return_cov: Literal[False] = False,
+        self, x: ArrayLike, *, return_std: Literal[False] = ..., return_cov: Literal[False] = ...
     ) -> AnyArray: ...
     @overload
     def predict(self, x: ArrayLike, *, return_std: Literal[True]) -> tuple[AnyArray, AnyArray]: ...

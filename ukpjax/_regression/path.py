@@ -17,15 +17,15 @@ from ukpjax._flows.loop import CHUNK, mixed, scanned
 from ukpjax._flows.losses import late_share, parameter_count
 from ukpjax._flows.precision import smallest_nugget
 from ukpjax._flows.sample import Sample, count_of, measured
-from ukpjax._flows.step import FlowState, chosen
+from ukpjax._flows.step import FlowState, chosen, first_state
 from ukpjax._flows.units import namespace
 from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.devices import by_platform
 from ukpjax._linalg.programs import compiled, effort_for
 from ukpjax._regression.flow import POOL, Flow, Stretch
-from ukpjax._regression.ladder import best_rung
 from ukpjax._regression.model import Candidate
 from ukpjax._regression.settings import CRITERIA, Settings
+from ukpjax._regression.solution import best_rung
 from ukpjax._regression.trial import Frame, begun, nats_of
 from ukpjax.kernels import Dictionary, trainable
 from ukpjax.solvers import Cholesky
@@ -82,10 +82,8 @@ class Path:
             state = flow(state, Stretch(steps, fall=0.5, l1=l1, share=_SHARE), loss, whole.seed)
             best, found = self.judged(whole, state, _TAKE)
             return best, _joined([first, found], [0.0, l1])
-        if self.settings.search == "exact":
-            best, rest = self._over_subsets(whole)
-        else:
-            best, rest = self._term_by_term(whole)
+        search = self._over_subsets if self.settings.search == "exact" else self._term_by_term
+        best, rest = search(whole)
         return best, _joined([first], [0.0], rest)
 
     def _term_by_term(self, whole: Position) -> tuple[Position, Candidate]:
@@ -121,7 +119,8 @@ class Path:
             flow = dataclasses.replace(flow, batch_size=POOL * flow.batch_size, close=False)
         # On a table that is one batch, ρ can be lowered by a prior that only the first half pays.
         one = self.flow.is_one_batch
-        stretch = Stretch(-(-steps // 2) if larger or one else 2 * steps, share=_SHARE if one else 1)
+        count = -(-steps // 2) if larger or one else 2 * steps
+        stretch = Stretch(count, share=_SHARE if one else 1)
         state = flow(winner.state, stretch, self.settings.refit, winner.seed)
         return self.judged(winner, state, _TAKE)[0]
 
@@ -143,12 +142,13 @@ def _joined(single: list[Candidate], penalties: list[float], *stack: Candidate) 
 
 @partial(compiled, hurried=True)
 def origin(
-    dictionary: Dictionary, sample: Sample, floor: Array, key: Any, *training: Any
+    dictionary: Dictionary, sample: Sample, floor: Array, seed: Array, search: bool, *training: Any
 ) -> tuple[Frame, Position, FlowState]:
     """The frame, the position before anything is scored, and the state of `dictionary` as it is."""
-    frame, state, given = begun(dictionary, sample, floor, *training)
+    frame, *trials = begun(dictionary, sample, floor, search)
+    state, given = (first_state(trial, *training) for trial in trials)
     none, kernel = jnp.zeros(len(frame.sizes), bool), frame.kernel(state.kernel)
-    first, *_, last = jax.random.key_data(key).ravel()
+    first, *_, last = seed.ravel()
     numbers = *frame.noise_of(state, sample.noise), jnp.full((), jnp.inf, floor.dtype)
     ahead = none, none, jnp.array(_FOREVER, np.int32), mixed(mixed(first) + last)
     return frame, Position(state, kernel, *numbers, *ahead), given
@@ -166,9 +166,8 @@ def _judged(
     def scored() -> Array:
         return evidence(kernel, sample, nuggets, scales)
 
-    nats, rho, nugget = by_platform(
-        cpu=lambda: lax.cond(idle, lambda: jnp.zeros(3, n.dtype), scored), default=scored
-    )
+    unless_idle = partial(lax.cond, idle, lambda: jnp.zeros(3, n.dtype), scored)
+    nats, rho, nugget = by_platform(cpu=unless_idle, default=scored)
     lengths = nats + jnp.log(n) / 2 * parameter_count(kernel, n), rho + jnp.log(n) / 2 * terms
     trained = eqx.filter(kernel, trainable(kernel))
     found = Candidate(trained, nugget, None, jnp.where(idle, 0, terms), *lengths)  # type: ignore[arg-type]
@@ -185,9 +184,7 @@ def _judged(
     return Position._make([*kept, tried, dropped, stop, mixed(best.seed + 1)]), found
 
 
-def evidence(
-    kernel: Dictionary, sample: Sample, nuggets: Array, scales: Array
-) -> Float[Array, "3"]:
+def evidence(kernel: Dictionary, sample: Sample, nuggets: Array, scales: Array) -> Array:
     """−log p(y), ρ, and the first ridge from the nugget upwards that rounding allows."""
     values, sample = kernel(sample.x), measured(kernel, sample)
 

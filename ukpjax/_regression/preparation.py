@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from ukpjax._door import AnyArray, Schema, as_floats, described_weighted, is_concrete, warn
+from ukpjax._door import AnyArray, Schema, as_floats, described_weighted, is_concrete, listed, warn
 from ukpjax._flows.units import shift_and_scale, standardised
 from ukpjax._linalg.batching import rows_at
 from ukpjax._linalg.programs import is_traced
@@ -41,25 +41,18 @@ class Prepared(NamedTuple):
 
 
 def prepared(
-    x: Any,
-    y: Any,
-    sample_weight: Any,
-    kernel: Kernel | None,
-    *,
-    standardize: bool,
-    merged: bool,
-    checked: bool = False,
+    x: Any, y: Any, weights: Any, own: Kernel | None, *, scaled: bool, merged: bool, checked: bool
 ) -> Prepared:
-    """`kernel` is the user's own, if any.
+    """For the user's `own` kernel, if any. Unless `scaled`, x keeps its units.
 
     With `merged`, copies become one heavier row. If the targets are `checked`, a slip is set aside.
     """
-    if not is_concrete(x, y, sample_weight):
-        return _as_they_are(x, y, sample_weight, kernel, standardize)
+    if not is_concrete(x, y, weights):
+        return _as_given(x, y, weights, own, scaled)
     if is_traced():  # Work on the device could not be read back.
         x, y = (jax.device_get(a) if isinstance(a, jax.Array) else a for a in (x, y))
     outputs, labels = as_floats(y, "y").shape[1:], x.index if hasattr(x, "iloc") else None
-    x, y, weights, schema, targets = described_weighted(x, y, sample_weight)
+    x, y, weights, schema, targets = described_weighted(x, y, weights)
     y, given = np.asarray(jax.device_get(y), np.float64), len(y)
     warn_of_gaps(y[weights > 0], np.flatnonzero(weights > 0), labels)
     if checked:
@@ -74,7 +67,7 @@ def prepared(
         x, y, weights = rows_at(x, kept), y[kept], weights[kept]
 
     shift, scale = shift_and_scale(x, schema.eps, weights)
-    encoding = Encoding.of(x, schema, shift, extended=kernel is None)
+    encoding = Encoding.of(x, schema, shift, extended=own is None)
     if encoding.seen.any() or encoding.dated.size:
         x = encoding(x)
         extra = np.zeros(x.shape[1] - schema.width)
@@ -84,8 +77,8 @@ def prepared(
     # The data say nothing of a constant column, so predictions ignore it.
     scale = np.where(scale > 0, scale, np.inf)
     points = standardised(x, shift, np.where(codes, 1, scale))
-    if not standardize:
-        shiftable = with_levels(kernel, levels, len(codes))._shiftable(len(codes))
+    if not scaled:
+        shiftable = with_levels(own, levels, len(codes))._shiftable(len(codes))
         shift, scale = shift * shiftable, np.ones_like(scale)
     shift, scale = np.where(codes, 0, shift), np.where(codes, 1, scale)
 
@@ -94,21 +87,19 @@ def prepared(
         rows, sets = found
     places = np.full(given, -1)
     places[kept] = sets
-    x = points if standardize and not codes.any() else standardised(x, shift, scale)
+    x = points if scaled and not codes.any() else standardised(x, shift, scale)
     units = schema, encoding, levels, shift, scale, targets, outputs, labels
     return Prepared(x, rows, y[rows], np.bincount(sets, weights), places, *units)
 
 
-def _as_they_are(
-    x: Any, y: Any, weights: Any, kernel: Kernel | None, standardize: bool
-) -> Prepared:
+def _as_given(x: Any, y: Any, weights: Any, kernel: Kernel | None, scaled: bool) -> Prepared:
     """Traced arrays, whose values can decide no shape."""
     outputs = as_floats(y, "y").shape[1:]
     x, y, weights, schema, targets = described_weighted(x, y, weights)
     (shift, scale), rows = shift_and_scale(x, schema.eps, weights), np.arange(len(x))
     encoding, levels = Encoding.plain(shift), Levels.of([None] * schema.width)
     scale = jnp.where(scale > 0, scale, np.inf)
-    if kernel is not None and not standardize:
+    if kernel is not None and not scaled:
         shift, scale = shift * kernel._shiftable(schema.width), jnp.ones_like(scale)
     units: Any = schema, encoding, levels, shift, scale, targets, outputs, None
     return Prepared(standardised(x, shift, scale), rows, y, weights, rows, *units)
@@ -152,5 +143,4 @@ def _listed(rows: np.ndarray, labels: Any) -> str:
         same = labels is None or str(labels[row]) == str(row)
         return str(row) if same else f"{row} (index {labels[row]})"
 
-    more = f" and {len(rows) - 20:,} more" * (len(rows) > 20)
-    return f"row{'s' * (len(rows) > 1)} {', '.join(map(named, rows[:20]))}{more}"
+    return f"row{'s' * (len(rows) > 1)} {listed(rows, 20, named)}"

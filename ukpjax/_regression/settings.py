@@ -4,14 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ukpjax._door import (
-    check_choice,
-    check_count,
-    check_loss,
-    check_not_negative,
-    check_positive,
-    is_concrete,
-)
+from ukpjax._door import is_concrete, options
 from ukpjax._flows.losses import Loss
 from ukpjax._flows.proximal import Optimizer, check_optimizer
 from ukpjax.kernels import Dictionary, trainable
@@ -45,17 +38,17 @@ class Settings(NamedTuple):
 
     def check(self, kernel: Any) -> None:
         """Refuse options that are wrong, or that do not go with each other or with `kernel`."""
-        check_choice(self.search, "search", ["path", "exact"])
-        check_choice(self.criterion, "criterion", CRITERIA)
-        check_count(self.steps, "steps")
-        check_count(self.batch_size, "batch_size", minimum=2)
+        options.check_choice(self.search, "search", ["path", "exact"])
+        options.check_choice(self.criterion, "criterion", CRITERIA)
+        options.check_count(self.steps, "steps")
+        options.check_count(self.batch_size, "batch_size", minimum=2)
         optional: dict[str, Any] = {
-            "l1": check_not_negative,
-            "loss": check_loss,
-            "refit": check_loss,
+            "l1": options.check_not_negative,
+            "loss": options.check_loss,
+            "refit": options.check_loss,
             "optimizer": lambda value, _: check_optimizer(value),
-            "rank": lambda value, name: check_count(value, name, minimum=2),
-            "memory_limit": check_positive,
+            "rank": lambda value, name: options.check_count(value, name, minimum=2),
+            "memory_limit": options.check_positive,
         }
         for name, check in optional.items():
             if (value := getattr(self, name)) is not None:

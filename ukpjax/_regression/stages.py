@@ -13,12 +13,11 @@ from ukpjax._flows.sample import Sample
 from ukpjax._linalg.programs import ahead, effort_for, is_traced
 from ukpjax._regression.calibration import Calibration, calibrated
 from ukpjax._regression.flow import ADAM, POOL, RATE, Flow
-from ukpjax._regression.held_out import solved_iteratively
 from ukpjax._regression.model import Candidate, Model
 from ukpjax._regression.path import Path, Position, origin
 from ukpjax._regression.preparation import Prepared
 from ukpjax._regression.settings import Settings
-from ukpjax._regression.solution import Solution, solved
+from ukpjax._regression.solution import Solution, solved, solved_iteratively
 from ukpjax._regression.standardising import Layout, Rows
 from ukpjax.kernels import Dictionary, trainable
 from ukpjax.kernels._units import states_units
@@ -48,7 +47,7 @@ class Problem(NamedTuple):
         return min(n // 4, _MOST_HELD) if self.given and many and n >= 40 else 0
 
 
-def learned(problem: Problem, whole: Sample, key: Any, bar: Any) -> tuple[Position, Candidate]:
+def learned(problem: Problem, whole: Sample, seed: Any, bar: Any) -> tuple[Position, Candidate]:
     """Start, flow, choose by code length, and refit. It also gives the candidates."""
     _, dictionary, given, layout, rows, settings = problem
     n, held = len(rows.y) - problem.held, problem.held
@@ -58,7 +57,7 @@ def learned(problem: Problem, whole: Sample, key: Any, bar: Any) -> tuple[Positi
     training = (ADAM, RATE) if settings.optimizer is None else (settings.optimizer, None)
     floor = np.array(smallest_nugget(n, working_dtype()), working_dtype())
 
-    frame, start, untrained = origin(dictionary, tried, floor, key, *training, given)
+    frame, start, untrained = origin(dictionary, tried, floor, seed, given, *training)
     sample = rows.sample(max(_PADDED_ROWS, 2 ** (n - 1).bit_length()), held)
     flow = Flow(frame, sample, n, int(settings.batch_size), not states_units(dictionary), *training)
     if flow.is_one_batch and not given and working_dtype() == np.float32:
@@ -127,9 +126,8 @@ def assembled(
     if ridge._float64:
         ridge = fetched(ridge)  # In NumPy they keep their digits through 32-bit mode.
     y_shift = rows.y_shift + rows.y_scale * fetched(found.left_out.intercept).ravel()
-    by_output = (
-        a.astype(float).reshape(table.outputs) for a in (y_shift, rows.y_scale, bars.factor)
-    )
+    factors = y_shift, rows.y_scale, bars.factor
+    by_output = (a.astype(float).reshape(table.outputs) for a in factors)
     count = np.array(len(ridge.x) if problem.layout.solver.thin else len(rows.y), np.int32)
     ridge = dataclasses.replace(ridge, kernel=kernel)
     names = table.targets.names if len(rows.y_scale) > 1 else None

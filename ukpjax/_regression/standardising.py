@@ -14,8 +14,8 @@ from ukpjax._flows.units import namespace, shift_and_scale
 from ukpjax._linalg.batching import rows_at
 from ukpjax._linalg.devices import check_memory, device_memory, device_of
 from ukpjax._linalg.programs import is_traced
-from ukpjax._regression.held_out import LOOSEST_TOL
 from ukpjax._regression.preparation import Prepared
+from ukpjax._regression.solution import LOOSEST_TOL
 from ukpjax.kernels import Kernel
 from ukpjax.kernels._measured import constant_at, is_measured
 from ukpjax.solvers import Cholesky, Iterative, Nystrom, Solver

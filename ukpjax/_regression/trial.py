@@ -16,9 +16,9 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
 from ukpjax._flows.losses import NUGGET, floored, gaussian_code
-from ukpjax._flows.proximal import Optimizer, leaf_name
+from ukpjax._flows.proximal import leaf_name
 from ukpjax._flows.sample import Sample, count_of, measured
-from ukpjax._flows.step import FlowState, first_state
+from ukpjax._flows.step import FlowState
 from ukpjax.kernels import Dictionary, Kernel, Periodic, trainable
 from ukpjax.kernels._base import is_built_in, within
 from ukpjax.kernels._measured import nugget_scale
@@ -74,14 +74,9 @@ class Frame(eqx.Module):
 
 
 def begun(
-    dictionary: Dictionary,
-    sample: Sample,
-    floor: Array,
-    optimizer: Optimizer,
-    rate: float | None,
-    searched: bool,
-) -> tuple[Frame, FlowState, FlowState]:
-    """The frame, the state to train from, and that of the dictionary as it is.
+    dictionary: Dictionary, sample: Sample, floor: Array, searched: bool
+) -> tuple[Frame, Trial, Trial]:
+    """The frame, the trial to train from, and that of the dictionary as it is.
 
     If `searched`, the first is the best of a few starts, and each has the nugget that suits it.
     """
@@ -96,10 +91,9 @@ def begun(
     frame = Frame(dictionary, jnp.where(sizes > 0, sizes, 1), ravel_pytree(factors)[0], floor)
     nugget = jnp.maximum(jnp.nan_to_num(sample.noise, nan=NUGGET), _NO_NOISE)
     theta = dictionary.theta / jnp.linalg.norm(dictionary.theta)
-    given = start = Trial(theta.astype(x.dtype), jnp.log(nugget / UNIT), ravel_pytree(params)[0])
-    if searched:
-        start, given = _best_start(frame, given, sample)
-    return frame, first_state(start, optimizer, rate), first_state(given, optimizer, rate)
+    given = Trial(theta.astype(x.dtype), jnp.log(nugget / UNIT), ravel_pytree(params)[0])
+    start, given = _best_start(frame, given, sample) if searched else (given, given)
+    return frame, start, given
 
 
 def _best_start(frame: Frame, given: Trial, sample: Sample) -> tuple[Trial, Trial]:
@@ -139,9 +133,8 @@ def _best_start(frame: Frame, given: Trial, sample: Sample) -> tuple[Trial, Tria
     start, stretched = given, _marked(terms, lambda path: leaf_name(path) in _LENGTHS)
     if has_periods := any(map(_may_be_periodic, terms)):
         fine = (frame.factors < _FINE) & ~_marked(terms, _in_network)
-        start, given = best(
-            around(given.beta, jnp.where(fine, frame.factors, 0), _NUDGES.astype(dtype))
-        )
+        direction = jnp.where(fine, frame.factors, 0)
+        start, given = best(around(given.beta, direction, _NUDGES.astype(dtype)))
         stretched &= ~fine
     spreads, stretches = sample.x.std(axis=0), jnp.asarray(_STRETCHES.tolist(), dtype)
     typical = jnp.log(jnp.where(spreads > 0, spreads, 1)).mean()

@@ -66,9 +66,8 @@ def _absorbed(ridge: KernelRidge, counts: Array, x: Array, y: Array, nugget: Arr
             seen = matmul(whitener, crosses[i])
             # Rounding leaves a variance this uncertain, and dividing by less would magnify it.
             rounding = 4 * jnp.finfo(x.dtype).eps * priors[i]
-            variance = (
-                jnp.maximum(priors[i] - jnp.square(seen).sum(), rounding) + sizes[i] * nugget[0]
-            )
+            latent = jnp.maximum(priors[i] - jnp.square(seen).sum(), rounding)
+            variance = latent + sizes[i] * nugget[0]
             present = ~jnp.isnan(y[i]).any()
             scale = jnp.where(present, lax.rsqrt(variance), 0)
             row = scale * (-matmul(seen, whitener)).at[used + i].add(1)
@@ -79,13 +78,8 @@ def _absorbed(ridge: KernelRidge, counts: Array, x: Array, y: Array, nugget: Arr
         return lax.fori_loop(0, count, absorb, (whitener, weights, energy))
 
     parts = grouped(ridge.weights, groups), jnp.square(ridge.norm).reshape(groups, -1)
-    whiteners, weights, energy = batch_map(
-        of_group, whiteners, *parts, grouped(y, groups), nugget.reshape(groups, -1)
-    )
-    return dataclasses.replace(
-        ridge,
-        x=support,
-        weights=ungrouped(weights),
-        whitener=whiteners.reshape(ridge.whitener.shape),
-        norm=jnp.sqrt(energy).ravel(),
-    )
+    new = grouped(y, groups), nugget.reshape(groups, -1)
+    whiteners, weights, energy = batch_map(of_group, whiteners, *parts, *new)
+    weights, whitener = ungrouped(weights), whiteners.reshape(ridge.whitener.shape)
+    norm = jnp.sqrt(energy).ravel()
+    return dataclasses.replace(ridge, x=support, weights=weights, whitener=whitener, norm=norm)

@@ -134,11 +134,10 @@ def _examples(table: Table, args: argparse.Namespace, targets: list[int]) -> tup
     if (unlabelled := frame.iloc[:, len(features) :].isna().all(axis=1)).all():
         raise ValueError(f"{table.path}: no row has a value of the target.")
     if unlabelled.any():
+        hint = " If that is a class, name the target in --categories." * bool(table.literal)
         table.note(
             f"skipped {unlabelled.sum()} of {len(frame)} rows, which have no target (an empty "
-            f"cell, or a mark such as NA), first on {unlabelled.idxmax()}."
-            + " If that is a class, name the target in --categories."
-            * bool(table.literal)
+            f"cell, or a mark such as NA), first on {unlabelled.idxmax()}.{hint}"
         )
         frame = frame[~unlabelled].copy()
 

@@ -36,12 +36,8 @@ def add_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     names: dict[str, Any] = {"action": "append", "default": [], "metavar": "A,B"}
     add("table", type=Path, metavar="TABLE", help=_files.TABLE_FORMATS)
-    add(
-        "--steps",
-        type=_steps,
-        metavar="N",
-        help="default: 1, or every last row with --inputs alone",
-    )
+    usual = "default: 1, or every last row with --inputs alone"
+    add("--steps", type=_steps, metavar="N", help=usual)
     add("--target", **names, help="the columns to forecast (default: all that hold measurements)")
     add("--inputs", **names, help="columns that drive the series and are known in advance")
     add("--drop", **names, help="leave these columns out")
@@ -72,11 +68,8 @@ def run(args: argparse.Namespace) -> None:
     known = [None if inputs is None else inputs.iloc[:rows] for rows in (end, end + steps)]
     warnings.filterwarnings("ignore", "`history` holds")  # The fit has said so.
     with _files.blamed(args.table):
-        delay: Any = args.delay or "auto"
-        key = jax.random.key(args.seed)
-        model = ukpjax.fit_forecaster(
-            past, key=key, delay=delay, robust=args.robust, inputs=known[0]
-        )
+        options: dict[str, Any] = _options.given(args, "delay", "robust") | {"inputs": known[0]}
+        model = ukpjax.fit_forecaster(past, key=jax.random.key(args.seed), **options)
         later = series.index[end : end + steps]
         times = later if model.timed and len(later) == steps else None
         mean, std = model.forecast(
@@ -101,15 +94,11 @@ _steps = _options.bounded(int, lambda n: 1 <= n <= 100_000, "a whole number from
 
 def _read(table: Table, args: argparse.Namespace) -> tuple[Any, Any, str | None]:
     """The variables and the inputs, oldest row first; and the heading of their times."""
-    inputs, dropped, targets = (
-        _options.named_columns(table, names) for names in (args.inputs, args.drop, args.target)
-    )
-    times, clock = _times(
-        table, args, [i for i in table.names if i not in {*inputs, *dropped, *targets}]
-    )
-    targets = targets or feature_columns(
-        table, exclude=[*clock, *inputs, *dropped], flag="--target"
-    )
+    lists = args.inputs, args.drop, args.target
+    inputs, dropped, targets = (_options.named_columns(table, names) for names in lists)
+    taken = {*inputs, *dropped, *targets}
+    times, clock = _times(table, args, [i for i in table.names if i not in taken])
+    targets = targets or feature_columns(table, exclude=[*clock, *taken], flag="--target")
     if both := {*targets} & {*inputs, *clock}:
         raise ValueError(f"column {table.names[both.pop()]!r} cannot be a target and known too.")
     if both := {*inputs} & {*clock}:
@@ -138,9 +127,8 @@ def _times(table: Table, args: argparse.Namespace, free: list[int]) -> tuple[Any
     kinds = table.kinds(free) if free else {}
     text, first = [i for i in free if kinds[i] != "number"], min(table.names)
     whole = [i for i in free if all(map(str.isdigit, table.head[:, i]))]
-    clocks = [
-        i for i in free if args.time or i in (first, *text, *whole) or is_heading(table.names[i])
-    ]
+    likely = {first, *text, *whole}
+    clocks = [i for i in free if args.time or i in likely or is_heading(table.names[i])]
     if not clocks or len(table.names) == 1:
         return None, []
     names = [table.names[i] or "date" * (i in text) for i in clocks]

@@ -17,16 +17,9 @@ from jaxtyping import Array, ArrayLike, Float
 from ukpjax._door import AnyArray, as_rows, is_concrete
 from ukpjax._linalg.programs import compiled
 from ukpjax._pytrees import Pytree
+from ukpjax.kernels import _parameters
 from ukpjax.kernels._pairs import Pairs
-from ukpjax.kernels._parameters import (
-    Frozen,
-    for_evaluation,
-    parameter_name,
-    positive,
-    rescaled,
-    to_log,
-    unfrozen,
-)
+from ukpjax.kernels._parameters import Frozen, for_evaluation, parameter_name, rescaled, unfrozen
 
 PER_COLUMN = ("lengthscale", "period", "decay")  # Parameters that may have an entry for each.
 _KNOWN = "_evaluate", "_evaluate_diagonal", "_shiftable", "_in_units", "_derivatives"
@@ -239,10 +232,10 @@ class Constant(SharingKernel):
     """`k(x, y) = value`. `2.0 * k` is `Constant(2.0) * k`."""
 
     log_value: Any
-    value = positive("value")
+    value = _parameters.positive("value")
 
     def __init__(self, value: ArrayLike = 1.0) -> None:
-        self.log_value = to_log(value, "value", per_column=False)
+        self.log_value = _parameters.to_log(value, "value", per_column=False)
 
     def _evaluate(self, pairs: Pairs) -> Array:
         return jnp.broadcast_to(self.value, (len(pairs.x), len(pairs.other)))

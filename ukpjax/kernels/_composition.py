@@ -210,7 +210,5 @@ class Dictionary(Combination):
             kinds = ", ".join(type(term).__name__ for term in self.terms)
             return f"Dictionary({kinds}), stacked in shape {self.theta.shape[:-1]}"
         kept = self.pruned()
-        return " + ".join(
-            f"{weight**2:.3g} * {factor_text(term, names)}"
-            for weight, term in zip(kept.theta, kept.terms, strict=True)
-        )
+        pairs = zip(kept.theta, kept.terms, strict=True)
+        return " + ".join(f"{theta**2:.3g} * {factor_text(term, names)}" for theta, term in pairs)

@@ -74,4 +74,4 @@ def squared_distances(x: ArrayLike, y: ArrayLike | None = None) -> Gram:
 
     It is never negative, is 0 for equal rows, and loses no digits to an offset in the data.
     """
-    return _Squared()(x, y)
+    return _Squared(1.0)(x, y)

@@ -82,10 +82,6 @@ class OneHot(SharingKernel):
         kernel, pairs = self._opened(Pairs(x, None))
         return kernel._evaluate_diagonal(pairs.x)
 
-    def _scaled(self, pairs: Pairs) -> Pairs:
-        kernel, pairs = self._opened(pairs)
-        return kernel._scaled(pairs)
-
     def formula(self, names: Sequence[str] | None = None) -> str:
         return self.kernel.formula(names)
 
