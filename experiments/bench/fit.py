@@ -119,7 +119,7 @@ def _gpjax(split: Split) -> dict[str, Any]:
     kernel = gpjax.kernels.Matern52(lengthscale=jax.numpy.ones(x.shape[1]))
     prior = gpjax.gps.Prior(mean_function=gpjax.mean_functions.Zero(), kernel=kernel)
     model, _ = gpjax.fit_scipy(
-        model=prior * gpjax.likelihoods.Gaussian(num_datapoints=len(x)),
+        model=prior * gpjax.likelihoods.Gaussian(),
         objective=lambda model, data: -gpjax.objectives.conjugate_mll(model, data),
         train_data=data,
         verbose=False,
