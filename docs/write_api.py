@@ -13,9 +13,8 @@ PAGE = Path(__file__).with_name("api.md")
 MODULES = ["", ".kernels", ".measures", ".losses", ".storage", ".sklearn", ".plot", ".torch"]
 HEADING = """# API reference
 
-Everything on this page is public, and later releases keep it working. Other modules and names,
-including all of `ukpjax.probe` and `ukpjax.flows`, are internal. Classes shown without arguments
-are results: read their attributes, but do not construct them.
+Everything on this page is public, and later releases keep it working. Other modules and names
+are internal. Classes shown without arguments are results: read their attributes, but do not construct them.
 
 <!-- Written by `make api` from the docstrings. -->
 """

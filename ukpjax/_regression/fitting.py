@@ -24,6 +24,7 @@ from ukpjax._regression.standardising import layout_of, standardised_rows
 from ukpjax.kernels import Dictionary, Kernel
 from ukpjax.kernels._defaults import default_terms
 from ukpjax.kernels._levels import with_levels
+from ukpjax.kernels._measured import is_measured
 from ukpjax.kernels._units import states_units
 
 _SMALL = 2048  # Rows up to which the host's BLAS gains nothing from threads.
@@ -157,7 +158,10 @@ def _in_double(
         if double.layout.iterative or double.layout.groups != problem.layout.groups:
             return None
         precise, bars = _fitted(double, seed)
-    if not np.any(bars.error < single.error / 2):
+    gains = bars.error < single.error / 2
+    if is_measured(double.dictionary):  # See `solved`.
+        gains |= bars.spread.nugget < single.spread.nugget / 100
+    if not gains.any():
         return None
     trained = precise.kernel, precise._path, precise._ridge.nugget
     arrays, rest = eqx.partition(trained, eqx.is_array)

@@ -20,7 +20,7 @@ from ukpjax._linalg.batching import batch_map, member
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Dictionary, Kernel
 from ukpjax.kernels._gram import Gram
-from ukpjax.kernels._measured import constant_at
+from ukpjax.kernels._measured import constant_at, is_measured
 from ukpjax.solvers import Factorisation, Nystrom, Posterior, Solver
 from ukpjax.solvers.iterative import MOST_STEPS, Iterative
 
@@ -115,7 +115,8 @@ def solved(solver: Solver, kernel: Kernel, sample: Sample, nuggets: Any, judged:
     """Each group's fit at the ridge near its nugget with the least leave-one-out error.
 
     That of the first `judged` rows counts. Where the noise was declared, the ridge is raised only
-    as far as rounding demands.
+    as far as rounding demands. So it is under operators: without a boundary's row, an equation has
+    many solutions, and that one error would decide.
     """
     sample, constant = measured(kernel, sample), constant_at(kernel, sample.x)
     on_all = Gram(kernel, sample.x, sample.roots.max(axis=0))
@@ -132,7 +133,8 @@ def solved(solver: Solver, kernel: Kernel, sample: Sample, nuggets: Any, judged:
 
         # A thin solver sums over rows, and so loses more to rounding.
         floor = smallest_nugget(len(gram), gram.x.dtype) * (16 if solver.thin else 1)
-        ridge, error, found = best_rung(at, nugget, floor, _RATIO, walks=jnp.isnan(noise))
+        walks = jnp.isnan(noise) & (not is_measured(kernel))
+        ridge, error, found = best_rung(at, nugget, floor, _RATIO, walks=walks)
         centred = y - (roots * constant)[:, None] * found.intercept[None]
         posterior = solver.factor(shared, ridge).posterior(centred)
         if not isinstance(solver, Nystrom):  # Its support is landmarks, which carry no weight.
