@@ -77,7 +77,7 @@ def test_a_program_begun_ahead_is_compiled_once_and_run_only_when_called(float64
 
     with jax.enable_x64(float64):
         with programs.ahead():
-            assert doubled(np.ones(3)) is None
+            assert doubled(np.ones(3)).tolist() == [0, 0, 0]
         assert doubled(np.ones(3)).tolist() == [2, 2, 2]
     jax.effects_barrier()
     assert len(ran) == sum("doubled" in name for name in compilations) == 1

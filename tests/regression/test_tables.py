@@ -120,16 +120,23 @@ def test_intervals_follow_noise_that_varies():
             assert 0.88 < coverage(mean[rows], std[rows], observed[rows]) < 0.995
 
 
-def test_small_noise_free_designs_are_not_overconfident():
-    def branin(u):
-        a, b = 15 * u[:, 0] - 5, 15 * u[:, 1]
-        return (b - 0.1292 * a**2 + 1.5915 * a - 6) ** 2 + 9.602 * np.cos(a) + 10
+def branin(u):
+    a, b = 15 * u[:, 0] - 5, 15 * u[:, 1]
+    return (b - 0.1292 * a**2 + 1.5915 * a - 6) ** 2 + 9.602 * np.cos(a) + 10
 
-    test, found = RNG.uniform(size=(250, 2)), []
-    for seed in range(8):
-        x = qmc.LatinHypercube(2, seed=seed).random(20)
-        found.append(coverage(*fit(x, branin(x)).predict(test, return_std=True), branin(test)))
-    assert np.mean(found) > 0.85
+
+def camel(u):  # Nearly a sum of a function of each column.
+    a, b = 4 * u[:, 0] - 2, 2 * u[:, 1] - 1
+    return (4 - 2.1 * a**2 + a**4 / 3) * a**2 + a * b + (4 * b**2 - 4) * b**2
+
+
+@pytest.mark.parametrize("f", [branin, camel])
+def test_small_noise_free_designs_are_not_overconfident(f):
+    test, found = np.random.default_rng(0).uniform(size=(250, 2)), []
+    for seed in range(20):
+        x = qmc.LatinHypercube(2, seed=np.random.default_rng(seed)).random(20)
+        found.append(coverage(*fit(x, f(x)).predict(test, return_std=True), f(test)))
+    assert np.mean(found) > 0.87 and min(found) > 0.5
 
 
 def test_outputs_that_share_a_factor_say_what_that_costs():
