@@ -20,12 +20,13 @@ def test_path_joins_the_penalties_and_stars_the_models_own_terms():
         candidate([1, 0, 1], 0.1, 10),
         candidate([0, 0, 1], 0.2, 30),
         candidate([1, 1, 0], None, 12),
+        candidate([0, 1, 0], None, 9),
         candidate([1, 0, 0], None, np.inf),
     ]
     ax = pyplot.subplots()[1]
     assert plot.l1_path(types.SimpleNamespace(path=path, kernel=path[2].kernel), ax=ax) is ax
     line, others, star = (line.get_xydata().tolist() for line in ax.lines)
-    assert (line, others, star) == ([[3, 5], [2, 0], [1, 20]], [[2, 2]], [[1, 20]])
+    assert (line, others, star) == ([[3, 6], [2, 1], [1, 21], [1, 0]], [[2, 3]], [[1, 21]])
 
 
 @pytest.mark.parametrize("steps", [1, 30, 200])

@@ -55,6 +55,7 @@ def l1_path(model: Model, *, ax: Axes | None = None) -> Axes:
     points = np.array([(candidate.terms, candidate.code_length) for candidate in scored])
     points[:, 1] -= points[:, 1].min()
     on_path = np.array([candidate.l1 is not None for candidate in scored])
+    on_path |= points[:, 1] == np.minimum.accumulate(points[:, 1])  # The flow went on from these.
     survivors = np.asarray(model.kernel.theta) != 0
     alike = np.array([((np.asarray(c.kernel.theta) != 0) == survivors).all() for c in scored])
     chosen = np.arange(len(scored)) == np.where(alike, points[:, 1], np.inf).argmin()
