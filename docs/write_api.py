@@ -14,7 +14,8 @@ MODULES = ["", ".kernels", ".measures", ".losses", ".storage", ".sklearn", ".plo
 HEADING = """# API reference
 
 Everything on this page is public, and later releases keep it working. Other modules and names
-are internal. Classes shown without arguments are results: read their attributes, but do not construct them.
+are internal. Classes shown without arguments are results: read their attributes, but do not
+construct them.
 
 <!-- Written by `make api` from the docstrings. -->
 """

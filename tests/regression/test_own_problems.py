@@ -118,6 +118,12 @@ def test_noise_free_data_reach_float64s_accuracy_with_bars_that_cover(noise):
     assert np.median(std) < 1e-4
 
 
+def test_a_wavy_function_that_float32_finds_rough_reaches_float64_too():
+    x = np.random.default_rng(0).uniform(size=(750, 2))
+    y = np.sin(9 * x[:, 0] * x[:, 1])
+    assert rmse(ukpjax.fit(x[:500], y[:500], key=KEY).predict(x[500:]), y[500:]) < 1e-4
+
+
 def test_such_a_model_works_in_a_32_bit_program(double):
     def at(row):
         return double.predict(row[None])[0]

@@ -22,13 +22,15 @@ from ukpjax._regression.settings import Settings, as_dictionary
 from ukpjax._regression.stages import Problem, assembled, error_bars, learned, solution
 from ukpjax._regression.standardising import layout_of, standardised_rows
 from ukpjax.kernels import Dictionary, Kernel
-from ukpjax.kernels._defaults import default_terms
+from ukpjax.kernels._base import within
+from ukpjax.kernels._defaults import SMOOTH_ROWS, default_terms
 from ukpjax.kernels._levels import with_levels
 from ukpjax.kernels._measured import is_measured
 from ukpjax.kernels._units import states_units
 
 _SMALL = 2048  # Rows up to which the host's BLAS gains nothing from threads.
-_NOISE_SHARE = 0.3  # Of the errors' variance. With less, the gaps between rows limit a fit.
+_NOISE_SHARE = 0.05  # Of the errors' variance. With less, the gaps between rows limit a fit.
+_ROUGH_THETA = 0.03  # Where rough terms start in float64. From 0.001 they do as well.
 
 
 def fit(
@@ -144,6 +146,8 @@ def _is_limited_by_rounding(problem: Problem, bars: Calibration) -> bool:
     layout, dtype = problem.layout, working_dtype()
     if dtype == np.float64 or not is_concrete(bars) or layout.solver.thin or layout.iterative:
         return False
+    if not problem.given and len(problem.rows.y) <= SMOOTH_ROWS:
+        return False
     least = bars.spread.nugget < 20 * smallest_nugget(layout.size, dtype)
     return bool(np.any(least & (bars.noise_share > _NOISE_SHARE) & (bars.error > 0)))
 
@@ -157,6 +161,8 @@ def _in_double(
         double = _posed(table, given, declared, problem.settings)
         if double.layout.iterative or double.layout.groups != problem.layout.groups:
             return None
+        if given is None:  # Only smooth terms have eigenvalues that float32 loses.
+            double = double._replace(dictionary=_smooth_first(double.dictionary))
         precise, bars = _fitted(double, seed)
     gains = bars.error < single.error / 2
     if is_measured(double.dictionary):  # See `solved`.
@@ -170,6 +176,12 @@ def _in_double(
     found = solution(problem, whole, kernel, nuggets)
     bars = error_bars(problem, whole, kernel, found, np.zeros_like(nuggets))
     return assembled(problem, kernel, path, found, bars)._with(precise)
+
+
+def _smooth_first(dictionary: Dictionary) -> Dictionary:
+    """With light rough terms, which would else take all the weight early on."""
+    smooth = [all(k._derivatives == np.inf for k in within(term)) for term in dictionary.terms]
+    return eqx.tree_at(lambda k: k.raw_theta, dictionary, np.where(smooth, 1, _ROUGH_THETA))
 
 
 def _warn_of_sharing(table: Prepared, declared: np.ndarray) -> None:

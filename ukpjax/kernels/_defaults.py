@@ -13,7 +13,7 @@ from ukpjax.kernels._stationary import Gaussian, Laplace, Matern12, Matern32, Ra
 
 _ROWS_A_COLUMN = 10  # With fewer, the data pay for neither a projection nor a function of each.
 _PROJECTED_ROWS = 320  # With no more, a projection fits the easy rows at the cost of the hard ones.
-_SMOOTH_ROWS = 32  # So few can lie on a smooth sum by chance, which then claims to be exact.
+SMOOTH_ROWS = 32  # So few can lie on a smooth term by chance, which then claims to be exact.
 _FULL_RANK = 24  # Features past which the projection has a low rank.
 _RANK = 4
 _NARROW = 12  # Features past which the L1 distance costs more time than it gains accuracy.
@@ -44,7 +44,7 @@ def default_terms(rows: int, width: int, features: int) -> Dictionary:
         else RationalQuadratic(scales),
     ]
     if width > 1 and (ample or features > width):  # These alone tell all levels apart.
-        terms += [Additive(ones, ones)] + [SmoothAdditive(ones, ones)] * (rows > _SMOOTH_ROWS)
+        terms += [Additive(ones, ones)] + [SmoothAdditive(ones, ones)] * (rows > SMOOTH_ROWS)
     if ample and 1 < features <= _NARROW:
         terms.append(Laplace(2 * scales**2))
     return Dictionary(terms)
