@@ -265,11 +265,11 @@ ODD_CALENDARS = {
     "last weekdays": pd.date_range("2020", "2024", freq="BME"),
     "first weekdays of quarters": pd.date_range("2010", "2024", freq="BQS"),
     "third Fridays": pd.date_range("2020", "2024", freq="WOM-3FRI"),
-    "Monday to Saturday": EVERY_DAY[EVERY_DAY.dayofweek < 6][:90],
-    "three days a week": EVERY_DAY[EVERY_DAY.dayofweek.isin([0, 2, 4])][:60],
+    "Monday to Saturday": EVERY_DAY[EVERY_DAY.day_of_week < 6][:90],
+    "three days a week": EVERY_DAY[EVERY_DAY.day_of_week.isin([0, 2, 4])][:60],
     "shop hours": HOURS[(HOURS.hour >= 9) & (HOURS.hour < 19)],
     "short Saturdays": HOURS[
-        (HOURS.hour > 7) & (HOURS.hour < np.array([18] * 5 + [13, 0])[HOURS.dayofweek])
+        (HOURS.hour > 7) & (HOURS.hour < np.array([18] * 5 + [13, 0])[HOURS.day_of_week])
     ],
 }
 

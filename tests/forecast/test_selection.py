@@ -173,7 +173,7 @@ def test_a_lone_slip_is_named_and_leaves_the_forecast_alone(seasonal, row):
 
 def test_a_day_of_the_month_has_its_effect():
     days = pd.date_range("2021-01-01", periods=590)
-    level = 100 + 10 * (days.dayofweek > 4) + 60 * (days.day == 1)
+    level = 100 + 10 * (days.day_of_week > 4) + 60 * (days.day == 1)
     paid = pd.Series(level + 2 * noise(590), days)[:548]
     model = auto(paid)
     assert "a season of 7 rows + day 1 of the month" in str(model)
