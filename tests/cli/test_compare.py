@@ -215,4 +215,4 @@ def test_tables_are_paired_by_their_ids(ukp):
     ukp("compare a.csv other.csv --drop id")
     for name in "ab":
         ukp(f"fingerprint {name}.csv {SMALL}")
-    assert "column 'id' differs" in ukp("compare a.fingerprint b.fingerprint", status=1).err
+    assert "labels differ" in ukp("compare a.fingerprint b.fingerprint", status=1).err

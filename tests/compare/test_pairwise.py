@@ -52,9 +52,9 @@ def test_a_memory_limit_changes_nothing(others, capsys):
     assert "100%" in capsys.readouterr().err
 
 
-def test_doubt_that_the_limit_leaves_no_room_to_settle_is_a_warning():
+def test_doubt_that_the_limit_leaves_no_room_to_settle_is_refused():
     reps = [*STACK[:6], oracles.nearby(STACK[0], 1e-6)]
-    with pytest.warns(ukpjax.ResolutionWarning, match="too little memory"):
+    with pytest.raises(ValueError, match="too little memory"):
         ukpjax.pairwise(reps, memory_limit=42_000)
 
 

@@ -1,6 +1,7 @@
 """Data that were once misread give the right result through the functions and the estimators."""
 
 import pickle
+from functools import partial
 
 import jax
 import numpy as np
@@ -164,6 +165,28 @@ def test_representations_are_paired_by_label():
     keep = pd.Series(np.arange(100) != 7, LABELS)
     found = ukpjax.distance(HIDDEN, QUERIES, mask=keep[::-1])
     assert found == pytest.approx(oracles.distance(X[keep], NEW[keep]), rel=1e-4)
+
+
+def in_batches(frame):
+    return ukpjax.fingerprint(lambda: (frame[i : i + 30] for i in range(0, 100, 30)), rank=100)
+
+
+@pytest.mark.parametrize("labels", [LABELS, range(100), range(7, 107)])
+@pytest.mark.parametrize("kept", ["reference", "fingerprint", "stream"])
+def test_rows_that_cannot_be_moved_refuse_another_order(kept, labels, tmp_path):
+    whole = partial(ukpjax.fingerprint, rank=100)
+    made = {"reference": ukpjax.reference, "fingerprint": whole, "stream": in_batches}[kept]
+    other = (lambda rows: rows) if kept == "reference" else whole
+    a, b = TABLE.set_axis(labels), QUERIES.set_axis(labels)
+    ukpjax.save(tmp_path / "a", made(a))
+    for stored in ukpjax.load(tmp_path / "a"), pickle.loads(pickle.dumps(made(a))):
+        for paired in b, NEW, b.reset_index(drop=True):
+            found = ukpjax.distance(stored, other(paired))
+            assert found == pytest.approx(oracles.distance(X, NEW), rel=0.02)
+        with pytest.raises(ValueError, match="labels differ"):
+            ukpjax.distance(stored, other(b.iloc[[1, 0, *range(2, 100)]]))
+    with pytest.raises(ValueError, match="labels differ"):
+        ukpjax.pairwise([made(TABLE), made(QUERIES.rename(index={"id5": "id500"}))])
 
 
 @pytest.mark.parametrize("learner", ["fit", "regressor"])

@@ -177,8 +177,10 @@ def test_times_that_float32_cannot_resolve_are_refused_or_nan():
     t = 1.7e9 + 3 * TIMES
     model = ukpjax.fit(t, LEVELS, kernels.Gaussian(), key=KEY)
     assert rmse(model.predict(t), tide(TIMES)) < 0.1
-    with pytest.raises(ValueError, match="cannot resolve column 0"):
-        jax.jit(model.predict)(t)
+    ridge = ukpjax.kernel_ridge(kernels.Gaussian(9.0), t, LEVELS)
+    for method in model.predict, model.error_bound, ridge.predict, ridge.error_bound:
+        with pytest.raises(ValueError, match="cannot resolve column 0"):
+            jax.jit(method)(t)
     assert np.isnan(eqx.filter_jit(lambda model, t: model.predict(t))(model, t)).all()
 
 

@@ -18,7 +18,8 @@ from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._compare.representations import common_dtype, for_device, row_weights
 from ukpjax._compare.resolution import Health, check_factored
 from ukpjax._compare.routes import Embedded, Route
-from ukpjax._door import AnyArray, Named, checked_rows, is_concrete
+from ukpjax._door import AnyArray, Named, aligned, checked_rows, fetched, is_concrete
+from ukpjax._door.alignment import check_same_order, label_sums
 from ukpjax._linalg.batching import side_by_side, stacked
 from ukpjax._linalg.devices import check_memory, device_of
 from ukpjax._linalg.programs import Effort, compiled, compiling, constant
@@ -39,6 +40,7 @@ class Reference(Stored):
     _route: Route
     _embedded: Embedded
     _grid: bool = eqx.field(static=True)
+    _labels: AnyArray | None = None  # The `label_sums` of a frame.
 
     def _settings(self) -> dict[str, Any]:
         """The arguments of `reference` that make this one again."""
@@ -58,7 +60,7 @@ class Reference(Stored):
         if self._rows.ndim != 2:
             raise TypeError("`obj` holds a stack of references. Save them in a list instead.")
         # A solver's own arrays would tie the file format to it.
-        return {"rep": self._rows} | self._settings()
+        return {"rep": self._rows, "_labels": self._labels} | self._settings()
 
     def __getstate__(self) -> dict[str, Any]:
         return self._written() if self._is_single(self._rows, 2) else vars(self)
@@ -71,7 +73,8 @@ class Reference(Stored):
             fields = old | changes | {"rep": fields["_rows"], "mask": fields["_mask"]}
         elif "_route" in fields and fields["_rows"].ndim == 2:  # One of release 0.2.
             fields = {"rep": fields["_rows"]} | cls._settings(SimpleNamespace(**fields))  # type: ignore[arg-type]
-        return vars(reference(**fields)) if "rep" in fields else fields
+        labels = {"_labels": fields.pop("_labels", None)}
+        return (vars(reference(**fields)) if "rep" in fields else fields) | labels
 
     def __repr__(self) -> str:
         if not self._is_single(self._rows, 2):
@@ -238,6 +241,10 @@ def comparison(
         route = settings.choose_route(shapes, lam=values, order=order, pairs=pairs, **options)
         grid = values.ndim > 0
     else:
+        frames = dict(zip(named, aligned(arrays), strict=True))
+        sums = {f"`{name}`": label_sums(getattr(x, "index", None)) for name, x in frames.items()}
+        sums |= {f"`{name}`": fetched(rep._labels) for name, rep in frozen.items()}
+        check_same_order({name: own for name, own in sums.items() if is_concrete(own)})
         held, given = [r._settings() for r in frozen.values()], options | {"lam": lam, "mask": mask}
         both_ways = (pair for s in held[1:] for pair in [(held[0], s), (s, held[0])])
         for ours, theirs in [(held[0], given), *both_ways]:
@@ -280,7 +287,8 @@ def reference(
     if is_concrete(health):
         check_factored(jax.device_get(health.dimension), jax.device_get(health), ["rep"])
     embedded = smoothers, jax.tree.map(lambda x: x[0], health)
-    return constant(Reference(one.rows[0].copy(), one.mask, one.route, embedded, one.grid))
+    labels = label_sums(getattr(rep, "index", None))
+    return constant(Reference(one.rows[0].copy(), one.mask, one.route, embedded, one.grid, labels))
 
 
 @partial(compiled, hurried=True)

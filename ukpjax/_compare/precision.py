@@ -101,14 +101,10 @@ def refined(
     places = filter(None, [float64_device(device_of(whole.rows)), host_device()])
     place = next((p for p in places if 2 * needed <= (limit or free_memory(p))), None)
     if place is None:
-        problem = (
+        raise ValueError(
             f"Float32 rounding may be over {tol or 1e-3:g} of this distance, and there is too "
             "little memory to check it in float64. Raise `lam` or `memory_limit`, or drop rows."
         )
-        if tol:
-            raise ValueError(problem)
-        warn(problem)
-        return table
 
     def in_float64(part: Comparison, m: int | None, at: Any) -> Table:
         part = jax.device_get(part)

@@ -1,11 +1,14 @@
 """Pair the rows of pandas objects by their labels, or refuse where those leave it in doubt."""
 
+import itertools
+import zlib
 from typing import Any
 from unicodedata import normalize
 
 import numpy as np
 
 _NEARLY_ALL = 0.85  # More labels in common with 0, 1, 2… than a usual training split has.
+_PRIME = 2**24 - 3  # Float32 holds every remainder, and a pytree of floats can be differentiated.
 
 
 def aligned(named: dict[str, Any]) -> list[Any]:
@@ -52,6 +55,38 @@ def label_order(ours: Any, theirs: Any) -> np.ndarray | None:
     return np.array([places[label] for label in a])
 
 
+def label_sums(index: Any, start: int = 0, before: Any = None) -> np.ndarray | None:
+    """Hashes that stand for a pandas index: of its labels, of their order, and of their kind.
+
+    The last is 0 if they only count. The labels go on from `start` rows, whose sums are `before`.
+    """
+    if not hasattr(index, "nlevels"):
+        return None
+    counted = _counts(index) or _counts(index, start)
+    rows = range(start, start + len(index))
+    hashes = [_hashed(label) for label in (map(str, rows) if counted else _spelled(index))]
+    kind = _hashed(folded(f"{index.dtype.kind} {index.name}")) * len(rows) * (not counted)
+    sums = sum(hashes), sum(row * own for row, own in zip(rows, hashes, strict=True)), kind
+    earlier = [0] * 3 if before is None else map(int, before)
+    return np.array([(a + b) % _PRIME for a, b in zip(sums, earlier, strict=True)], np.float32)
+
+
+def check_same_order(named: dict[str, Any]) -> None:
+    """Refuse rows that cannot be moved, if their `label_sums` show that they are not in pairs."""
+    known = {name: np.asarray(sums) for name, sums in named.items() if sums is not None}
+    distinct = {tuple(sums): name for name, sums in reversed(known.items())}
+    for (a, second), (b, first) in itertools.combinations(distinct.items(), 2):
+        if a[1] != b[1] and (a[0] == b[0] or a[2] == b[2] != 0):
+            raise ValueError(
+                f"{first} and {second} come from rows whose labels differ, if only in order. Give "
+                "both the same rows in one order, or no labels to pair them by position."
+            )
+
+
+def _hashed(text: str) -> int:
+    return zlib.crc32(text.encode(errors="replace"))
+
+
 def folded(text: str) -> str:
     """A name without what varies when it is typed again: case, spacing and Unicode forms."""
     return " ".join(normalize("NFKC", text).casefold().replace("_", " ").rstrip(". ").split())
@@ -61,8 +96,8 @@ def _spelled(index: Any) -> list[str]:
     return [folded(str(label)) for label in index.to_flat_index().to_series().astype(str)]
 
 
-def _counts(index: Any) -> bool:
-    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
+def _counts(index: Any, start: int = 0) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, start + np.arange(len(index)))
 
 
 def _lagged(ours: Any, theirs: Any) -> bool:

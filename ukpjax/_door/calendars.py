@@ -185,7 +185,7 @@ def _candidates(times: Times, known: list[Any], local: bool) -> Iterator[tuple[f
         slots = np.unique((shown - _start(shown, name)) // _SECOND)
         if 2 <= len(slots) <= len(dates) / 2:
             yield length / len(slots), f"{name}:{','.join(map(str, slots))}"
-    if len(dates) > 2 and (inferred := pd.infer_freq(dates)):
+    if len(dates) > 2 and (inferred := pd.DatetimeIndex(dates, freq="infer").freqstr):
         yield 0, inferred
 
 

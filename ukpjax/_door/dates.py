@@ -104,19 +104,29 @@ def as_times(column: Column, heading: str, name: str, order: str | None = None) 
     return None
 
 
-def check_undated(table: Table, name: str) -> None:
-    """Refuse a table without times if its headings are times, or its row labels count down."""
+def check_undated(table: Table, name: str, variables: Collection[str]) -> None:
+    """Refuse a table without times if its headings are times, or its rows count down."""
     headings = table.names or ("",)
     years = all(map(str.isdecimal, headings)) and _are_successive_years(np.array(headings, float))
     if years or (headings[3:] and all(year_first(heading, "dmy") for heading in headings)):
         raise ValueError(f"`{name}` has times such as {headings[0]!r} as columns. Transpose it.")
-    labels = [] if table.index is None else [row for row in table.index if isinstance(row, str)]
+    # Numbers without a name are pandas' own, which count down once a file is put oldest first.
+    index = () if table.index is None else table.index[:1000]
+    labels = [str(row) for row in index if isinstance(row, str) or table.index.name]
     pairs = [*itertools.pairwise([*map(int, re.findall(r"\d{1,9}", label))] for label in labels)]
     if sum(a > b for a, b in pairs) > 2 * sum(a < b for a, b in pairs) + (len(pairs) < 8):
         raise ValueError(
-            f"`{name}` seems to run back in time from {labels[0]!r}, which cannot be read as a "
-            "date. Write its dates as 2024-03-31, or pass it without labels, oldest row first."
+            f"`{name}` seems to run back in time from the label {labels[0]!r}, which is no date. "
+            "Put its oldest row first, and call `.reset_index(drop=True)`; or date it."
         )
+    for i, heading in enumerate(headings) if headings[1:] and table.shape[0] > 4 else ():
+        free = heading not in variables and table.kind(i) == "number"
+        steps = np.diff(table.read(i).values.astype(float)) if free else [0]
+        if steps[0] < 0 and np.allclose(steps, steps[0], 1e-4, 0):
+            raise ValueError(
+                f"`{name}` counts down in {table.title(i)}, as times do from the newest row. Call "
+                "that column 'time'; or if it is a variable, pass `.to_numpy()`."
+            )
 
 
 def in_order(times: Times, name: str) -> np.ndarray:

@@ -121,9 +121,9 @@ def _one(series: Any, name: str, how: Reading, times: Any, inputs: Any) -> tuple
     """An array or a frame; and what messages call a cell, by its row counted from the end."""
     source, own, schema = opened(series, name), None, how.schema
     if isinstance(source, Table):
-        source, own = split_dates(source, name, schema.names or () if schema else ())
+        source, own = split_dates(source, name, known := schema.names or () if schema else ())
         if own is None and times is None:
-            check_undated(source, name)
+            check_undated(source, name, known)
         source = schema.matched(source, name) if schema and source.names else source
     values = as_floats(source, name)
     stack = _as_stack(values, name, how)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float
 
-from ukpjax._door import AnyArray, Schema, described_examples, is_concrete
+from ukpjax._door import AnyArray, Schema, described_examples, fetched, is_concrete
 from ukpjax._door.options import check_fraction, check_not_negative
 from ukpjax._flows.losses import NUGGET
 from ukpjax._flows.precision import in_float64, widened, working_dtype
@@ -25,6 +25,7 @@ from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers import Iterative, Posterior, Solver, Task, named
 
 _MATRICES_AT_ONCE = 6
+_EPS = float(np.finfo(np.float32).eps)
 
 
 class KernelRidge(Stored):
@@ -61,7 +62,7 @@ class KernelRidge(Stored):
         σ is in the kernel's own scale and leaves out the noise; `fit` calibrates it. A data
         frame's columns are matched by name.
         """
-        rows = self.schema.rows(x)
+        rows = self._resolved(self.schema.rows(x), self.schema, self.shift, 1.0)
         whitener = self.whitener if return_std else None
         predictor = Predictor(self.kernel, self.x, self.weights, whitener)
 
@@ -87,6 +88,25 @@ class KernelRidge(Stored):
             return super().__repr__()
         rows, width = self.x.shape
         return f"KernelRidge({self.kernel}, on {rows:,} × {width}, nugget={float(self.nugget):.3g})"
+
+    def _resolved(self, rows: Any, schema: Schema, shift: Any, scale: Any) -> Any:
+        """Refuse float32 rows whose rounding the kernel would feel, or make them NaN."""
+        finer = schema.eps < _EPS
+        if rows.dtype == np.float64 or not finer.any():
+            return rows
+        shift, scale = fetched((shift, scale))
+        steps = _EPS / 2 * abs(shift) / scale * np.pad(finer, (0, len(shift) - len(finer)))
+        if is_concrete(steps) and steps.max() < 1e-5:
+            return rows
+        with jax.ensure_compile_time_eval():
+            felt = fetched(_is_felt(self.kernel, self.x, steps, self.nugget))
+        if is_concrete(felt) and felt:
+            raise ValueError(
+                f"`x` is in float32, which cannot resolve column {steps.argmax()} at its offset of "
+                f"{shift[steps.argmax()]:.3g}. Pass NumPy float64 outside `jit`, or subtract the "
+                "offset before fitting."
+            )
+        return rows if is_concrete(felt) else jnp.where(felt, jnp.nan, rows)
 
     def _joining(self, rows: Any) -> Any:
         """`rows`, on the host if that is where a float64 fit is kept."""
@@ -186,6 +206,13 @@ def _solved(
     x = solver.support(gram)
     ridge = KernelRidge(gram.kernel, x, weights, whitener, factor.ridge, norm, *settings)
     return ridge, jnp.isfinite(weights).all() & jnp.isfinite(norm).all()
+
+
+@compiled
+def _is_felt(kernel: Kernel, x: Array, steps: Array, nugget: Array) -> Array:
+    """Whether a move by `steps` changes the function by more than the noise, and than rounding."""
+    gram = kernel(jnp.stack([x[0], x[0] + steps.astype(x.dtype)]))
+    return gram[0, 0] + gram[1, 1] - 2 * gram[0, 1] > jnp.maximum(nugget.min(), 1e-5 * gram[0, 0])
 
 
 def unweighted(posterior: Posterior, roots: Array) -> Posterior:

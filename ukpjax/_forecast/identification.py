@@ -87,9 +87,10 @@ def fit_forecaster(
     if not is_concrete(series, times, inputs):
         raise TypeError("`fit_forecaster` cannot take traced data. Call it outside `jit`.")
     check_key(key)
-    inspect.signature(fit).bind(None, None, key=key, **options)  # "auto" may never call it.
     options["batch_size"] = batch_size
-    Settings(**{name: options[name] for name in options if name in Settings._fields}).check(kernel)
+    call = inspect.signature(fit).bind(None, None, key=key, **options)  # "auto" may never call it.
+    call.apply_defaults()
+    Settings._make(call.arguments[name] for name in Settings._fields).check(kernel)
     check_not_negative(0 if options.get("noise") is None else options["noise"], "noise")
     weighted = options.get("sample_weight") is not None
     if automatic and (weighted or not options.get("standardize", True)):

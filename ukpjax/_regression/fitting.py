@@ -123,15 +123,17 @@ def _fitted(problem: Problem, seed: Any) -> tuple[Model, Calibration]:
 def _has_many_classes(problem: Problem) -> bool:
     """Whether y marks them, and neither a declared noise nor a user's loss needs it as it is."""
     y, noise = problem.table.y, problem.rows.noise
-    if not (is_concrete(y, noise) and all(map(is_ours, problem.settings.losses))):
-        return False
-    return y.shape[1] > 2 and len(np.unique(fetched(y))) == 2 and bool(np.isnan(noise).all())
+    free = is_concrete(noise) and all(map(is_ours, problem.settings.losses))
+    return free and y.shape[1] > 2 and _marks_classes(y) and bool(np.isnan(noise).all())
+
+
+def _marks_classes(y: Any) -> bool:
+    return is_concrete(y) and len(np.unique(fetched(y))) <= 2
 
 
 def _posed(table: Prepared, given: Any, declared: Any, settings: Settings) -> Problem:
     width, levels = table.x.shape[1], table.levels
-    # Columns of two values are classes, whose errors are alike.
-    apart = settings.robust and (not is_concrete(table.y) or len(np.unique(fetched(table.y))) > 2)
+    apart = settings.robust and not _marks_classes(table.y)  # The errors of classes are alike.
     apart = apart or not is_concrete(declared) or not np.isnan(declared).all()
     apart = apart and all(map(is_ours, settings.losses))
     layout = layout_of(table, settings.rank, settings.memory_limit, apart)

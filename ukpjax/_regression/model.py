@@ -9,7 +9,6 @@ from typing import Any, Literal, overload
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, ArrayLike, Float, Int, PRNGKeyArray
 
@@ -33,8 +32,6 @@ from ukpjax._regression.updating import updated
 from ukpjax.kernels import Dictionary, Kernel, trainable
 from ukpjax.kernels._measured import constant_at, is_measured
 from ukpjax.kernels._profiles import safe_sqrt
-
-_EPS = float(np.finfo(np.float32).eps)
 
 
 class Candidate(Stored):
@@ -159,7 +156,6 @@ class Model(Stored, _Doubled):
         if return_std and return_cov:
             raise ValueError("Pass `return_std` or `return_cov`, not both.")
         rows, guessed = self._read(x)
-        rows = self._resolved(rows)
         if return_cov:
             return self._precise._joint(rows, self._precise.x_shift, self._precise.x_scale)
         return self._precise._marginal(rows, guessed, return_std)
@@ -317,26 +313,8 @@ class Model(Stored, _Doubled):
         if is_measured(self.kernel):
             self.kernel._for_rows(x)  # It checks the operators' indices.
         rows = self._precise._ridge._joining(self.schema.rows(x, missing=True))
-        return self._encoder.read(rows, self.schema)
-
-    def _resolved(self, rows: Any) -> Any:
-        """Refuse float32 rows whose rounding the kernel would feel, or make them NaN."""
-        finer = np.resize(np.array(self.schema.eps) < _EPS, self.schema.width)
-        if rows.dtype == np.float64 or not finer.any():
-            return rows
-        shift, scale = fetched((self.x_shift, self.x_scale))
-        steps = _EPS / 2 * abs(shift) / scale * np.pad(finer, (0, len(shift) - len(finer)))
-        if is_concrete(steps) and steps.max() < 1e-5:
-            return rows
-        with jax.ensure_compile_time_eval():
-            felt = fetched(_is_felt(self.kernel, self._ridge.x, steps, self._ridge.nugget))
-        if is_concrete(felt) and felt:
-            raise ValueError(
-                f"`x` is in float32, which cannot resolve column {steps.argmax()} at its offset of "
-                f"{shift[steps.argmax()]:.3g}. Pass NumPy float64 outside `jit`, or subtract the "
-                "offset before fitting."
-            )
-        return rows if is_concrete(felt) else jnp.where(felt, jnp.nan, rows)
+        rows, guessed = self._encoder.read(rows, self.schema)
+        return self._ridge._resolved(rows, self.schema, self.x_shift, self.x_scale), guessed
 
     def _intercept(self, rows: Any) -> Any:
         """`y_shift`, as each row measures it."""
@@ -383,13 +361,6 @@ class Model(Stored, _Doubled):
 
 def _unchanged(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.zeros(rows.shape[1]), np.ones(rows.shape[1])
-
-
-@compiled
-def _is_felt(kernel: Kernel, x: Array, steps: Array, nugget: Array) -> Array:
-    """Whether a move by `steps` changes the function by more than the noise, and than rounding."""
-    gram = kernel(jnp.stack([x[0], x[0] + steps.astype(x.dtype)]))
-    return gram[0, 0] + gram[1, 1] - 2 * gram[0, 1] > jnp.maximum(nugget.min(), 1e-5 * gram[0, 0])
 
 
 @compiled

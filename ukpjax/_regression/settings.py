@@ -18,19 +18,19 @@ _MOST_TERMS_FOR_EXACT_SEARCH = 10
 class Settings(NamedTuple):
     """As in `fit`."""
 
-    robust: bool = True
-    standardize: bool = True
-    l1: float | None = None
-    search: str = "path"
-    criterion: str = "mdl"
-    loss: Loss | None = None
-    refit: Loss | None = None
-    optimizer: Optimizer | None = None
-    steps: int = 120
-    batch_size: int = 256
-    rank: int | None = None
-    memory_limit: int | None = None
-    progress: bool = False
+    robust: bool
+    standardize: bool
+    l1: float | None
+    search: str
+    criterion: str
+    loss: Loss | None
+    refit: Loss | None
+    optimizer: Optimizer | None
+    steps: int
+    batch_size: int
+    rank: int | None
+    memory_limit: int | None
+    progress: bool
 
     @property
     def losses(self) -> tuple[Loss | None, Loss | None]:

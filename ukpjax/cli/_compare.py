@@ -54,7 +54,6 @@ def run(args: argparse.Namespace) -> None:
     if args.figure:
         _files.check_figure(args.figure)
     saved = [path for path in args.files if storage.is_saved(path)]
-    _files.check_same_ids(saved)
     result = _between_fingerprints(saved, args) if saved else _between_arrays(args)
     names, distances = result["names"], result["distances"]
     if not np.isfinite(distances).all():

@@ -21,7 +21,6 @@ from ukpjax._readers import arrays
 from ukpjax._readers.columns import label_column
 from ukpjax._readers.layout import kind
 from ukpjax.cli import _options
-from ukpjax.storage import read_metadata
 from ukpjax.storage._writing import replacing
 
 FORMATS = ".npy, .npz, .safetensors, .csv, .tsv, .xlsx or .parquet"
@@ -128,18 +127,6 @@ def paired(found: Sequence[Stored], reps: list[np.ndarray]) -> list[np.ndarray]:
             ) from None
         reps[i] = reps[i] if order is None else reps[i][order]
     return reps
-
-
-def check_same_ids(saved: Sequence[Path]) -> None:
-    """Refuse fingerprints of tables whose ids differ, if only in order."""
-    first: dict[str, tuple[str, Path]] = {}
-    for path in saved:
-        name, order = read_metadata(path).get("ids", (None, None))
-        if first.setdefault(name, (order, path))[0] != order:
-            raise ValueError(
-                f"{first[name][1]} and {path} come from tables whose column {name or 1!r} differs. "
-                "Sort both by it, or --drop it to pair rows by position, and make them again."
-            )
 
 
 def _array(path: Path, key: str | None) -> Stored:

@@ -8,11 +8,12 @@ example:
 """
 
 import argparse
-import hashlib
+import dataclasses
 from pathlib import Path
 
 import ukpjax
 from ukpjax import storage
+from ukpjax._door.alignment import label_sums
 from ukpjax.cli import _files, _options
 
 
@@ -47,7 +48,10 @@ def run(args: argparse.Namespace) -> None:
         result = ukpjax.fingerprint(
             array.batches, **settings, key=args.seed, label=args.label, progress=args.progress
         )
-    order = array.ids and hashlib.sha256(repr(array.ids()).encode()).hexdigest()
-    ids = {"ids": [array.id_name.casefold(), order]} if order else {}
-    storage.save(output, result, metadata=ids)
+    if array.ids:
+        import pandas as pd
+
+        ids = pd.Index(array.ids(), name=array.id_name)
+        result = dataclasses.replace(result, _labels=label_sums(ids))
+    storage.save(output, result)
     print(f"Saved the fingerprint of {result.rows} rows to {output}")

@@ -18,6 +18,7 @@ from ukpjax._compare.fingerprints.streams import Chunk, Stream, Survey, head, na
 from ukpjax._compare.medians import MEDIAN_ROWS, median_distance
 from ukpjax._compare.settings import lam_grid, normalization, same_setting
 from ukpjax._door import Named, check_count, check_mesh, enumerated, is_concrete, warn
+from ukpjax._door.alignment import check_same_order
 from ukpjax._linalg.factorisations import whitening
 from ukpjax._linalg.programs import compiled
 from ukpjax._linalg.separation import squared_separation
@@ -49,6 +50,7 @@ class Fingerprint(Stored):
     _gained: float  # By how much the later half of the landmarks lowered that.
     _pulled: float | None = None  # How far "robust" departs from True on these rows, from 0 to 1.
     _totals: Float[np.ndarray, "*L 3"] | None = None  # tr H, 1ᵀH1 and ‖H‖².
+    _labels: Float[np.ndarray, " 3"] | None = None  # The `label_sums` of frames.
 
     def _serves(self, normalize: bool | str) -> bool:
         """Whether it is what this setting gives. Without huge rows, True and "robust" agree."""
@@ -138,6 +140,7 @@ def fingerprint(
             _gained=float(gained) / n,
             _pulled=pulled[layer],
             _totals=totals,
+            _labels=survey.labels,
         )
         shape = jax.device_get(shapes[layer])
         _warn_if_unresolved(made[layer], named(layer), shape, totals[..., 0].reshape(-1))
@@ -364,6 +367,8 @@ def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] 
                     f"Fingerprints 0 and {i} cannot be compared: their `{name}` differs ({ours} "
                     f"against {theirs}). Make both from the same inputs with the same settings."
                 )
+    if is_concrete(everyone):
+        check_same_order({f"Fingerprint {i}": fp._labels for i, fp in enumerate(everyone)})
     if not any(all(fp._serves(one.normalize) for fp in everyone) for one in everyone):
         i = next(i for i, fp in enumerate(everyone) if fp.normalize != first.normalize)
         raise ValueError(

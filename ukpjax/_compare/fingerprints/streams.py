@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 
 from ukpjax._compare.representations import least_row
 from ukpjax._door import AnyArray, as_rows, is_concrete
+from ukpjax._door.alignment import label_sums
 from ukpjax._linalg.hashing import index_hash
 from ukpjax._linalg.products import matmul
 from ukpjax._linalg.programs import compiled
@@ -57,6 +58,7 @@ class Survey:
         self.rows, self.offset = 0, np.zeros(len(origin))  # The mean.
         self.radius = self._norm = 0.0  # The largest norm; the Frobenius norm about the mean.
         self.checksums: list[tuple[np.ndarray, float]] = []
+        self.labels: np.ndarray | None = None  # The `label_sums` of frames.
         self._values = _zeros((rank, len(origin)), dtype)
         self._priorities, self._units = np.zeros(0, np.uint64), np.zeros(0)
 
@@ -121,6 +123,7 @@ class Stream:
         for key in self._layers or [...]:
             if (rows := surveys[key].rows if key in surveys else 0) < 2:
                 raise ValueError(f"`{named(key)}` has {rows} rows. Pass at least 2, one per input.")
+            surveys[key].labels = self._layers[key].labels
         return {key: surveys[key] for key in self._layers}
 
     def replay(self, surveys: dict[Any, Survey]) -> Iterator[tuple[Any, Chunk]]:
@@ -184,10 +187,13 @@ class _Layer:
         self._name, self._devices = name, devices
         self.origin: Any = None
         self._buffer: Any = None
+        self.labels: np.ndarray | None = None
         self._start = self._filled = 0
 
     def chunks(self, batch: Any) -> Iterator[tuple[Chunk, _Summary]]:
         """Those that `batch` completes; at the `_END` of a pass, what is left."""
+        if hasattr(batch, "iloc"):
+            self.labels = label_sums(batch.index, self._start + self._filled, self.labels)
         if batch is _END:
             if self._filled:
                 yield self._emptied()
