@@ -29,7 +29,8 @@ from ukpjax.kernels._measured import is_measured
 from ukpjax.kernels._units import states_units
 
 _SMALL = 2048  # Rows up to which the host's BLAS gains nothing from threads.
-_NOISE_SHARE = 0.05  # Of the errors' variance. With less, the gaps between rows limit a fit.
+_NOISE_SHARE = 0.03  # Of the errors' variance. With less, the gaps between rows limit a fit.
+_WORTH = 0.8  # Of the error. A smaller gain from float64 may be luck.
 _ROUGH_THETA = 0.03  # Where rough terms start in float64. From 0.001 they do as well.
 
 
@@ -157,7 +158,7 @@ def _is_limited_by_rounding(problem: Problem, bars: Calibration) -> bool:
 def _in_double(
     problem: Problem, given: Any, declared: Any, seed: Any, single: Calibration
 ) -> Model | None:
-    """The fit in float64, if that is much better, inside a model that is valid in float32 too."""
+    """The fit in float64, if that is clearly better, inside a model that is valid in float32 too."""
     table = problem.table._replace(x=jax.device_get(problem.table.x))
     with in_float64():
         double = _posed(table, given, declared, problem.settings)
@@ -166,7 +167,7 @@ def _in_double(
         if given is None:  # Only smooth terms have eigenvalues that float32 loses.
             double = double._replace(dictionary=_smooth_first(double.dictionary))
         precise, bars = _fitted(double, seed)
-    gains = bars.error < single.error / 2
+    gains = bars.error < _WORTH * single.error
     if is_measured(double.dictionary):  # See `solved`.
         gains |= bars.spread.nugget < single.spread.nugget / 100
     if not gains.any():
