@@ -171,7 +171,12 @@ def in_batches(frame):
     return ukpjax.fingerprint(lambda: (frame[i : i + 30] for i in range(0, 100, 30)), rank=100)
 
 
-@pytest.mark.parametrize("labels", [LABELS, range(100), range(7, 107)])
+MIDNIGHTS_LAST = pd.date_range("2024", periods=90, freq="h").append(
+    pd.date_range("2025", periods=10)
+)
+
+
+@pytest.mark.parametrize("labels", [LABELS, range(100), np.r_[:70, 71:101], MIDNIGHTS_LAST])
 @pytest.mark.parametrize("kept", ["reference", "fingerprint", "stream"])
 def test_rows_that_cannot_be_moved_refuse_another_order(kept, labels, tmp_path):
     whole = partial(ukpjax.fingerprint, rank=100)
@@ -186,7 +191,20 @@ def test_rows_that_cannot_be_moved_refuse_another_order(kept, labels, tmp_path):
         with pytest.raises(ValueError, match="labels differ"):
             ukpjax.distance(stored, other(b.iloc[[1, 0, *range(2, 100)]]))
     with pytest.raises(ValueError, match="labels differ"):
-        ukpjax.pairwise([made(TABLE), made(QUERIES.rename(index={"id5": "id500"}))])
+        ukpjax.pairwise([made(TABLE.set_axis(np.r_[:row, row + 1 : 101])) for row in (5, 70)])
+
+
+def test_a_regressor_scores_outputs_by_name():
+    both = pd.DataFrame({"up": Y, "down": -Y})
+    regressor = LEARNERS["regressor"](TABLE, both)
+    assert regressor.score(TABLE, both[["down", "up"]]) == regressor.score(TABLE, both) > 0.9
+
+
+def test_float32_rows_are_refused_where_a_short_lengthscale_feels_their_rounding():
+    longitudes = 139.7 + np.linspace(0, 6e-4, 40)
+    ridge = ukpjax.kernel_ridge(kernels.Gaussian(4e-5), longitudes, np.sin(np.arange(40) / 2))
+    with pytest.raises(ValueError, match="cannot resolve column 0"):
+        ridge.predict(longitudes.astype(np.float32))
 
 
 @pytest.mark.parametrize("learner", ["fit", "regressor"])

@@ -141,7 +141,8 @@ def test_numbers_that_spell_dates_need_no_heading(numbers):
 
 
 def test_other_indexes_leave_the_order_alone():
-    for index in (range(12, 0, -1), list("lkjihgfedcba"), pd.MultiIndex.from_arrays(-X.T)):
+    rising = pd.RangeIndex(-11, 1, name="lag")
+    for index in (range(12, 0, -1), rising, list("lkjihgfedcba"), pd.MultiIndex.from_arrays(-X.T)):
         np.testing.assert_array_equal(read(dated(index)).stack[0], X)
 
 
@@ -163,7 +164,8 @@ def test_each_frame_of_a_list_is_a_run():
         (dated([f"{m} {2024 - i // 2}" for i, m in enumerate(["Dez", "Mai"] * 6)]), "back in time"),
         (dated(MONTHS[11::-1].strftime("%m/%y")), "back in time from the label '12/18'"),
         (dated(range(12, 0, -1)).rename_axis("tick"), "back in time from the label '12'"),
-        (dated(range(12)).assign(x=np.arange(12, 0, -1) / 10), "counts down in column 'x'"),
+        (dated(range(0, -12, -1)).rename_axis("lag"), "back in time from the label '0'"),
+        (dated(range(12)).assign(x=np.r_[13:9:-1, 8:0:-1] / 10), "counts down in column 'x'"),
         (dated([f"{4 - i % 4}Q{22 - i // 4}" for i in range(12)]), "back in time"),
         (dated(MONTHS[6:18].strftime("%y%m%d")).rename_axis("date"), "seems to pack a year"),
         (dated(DAYS.where(np.arange(12) != 5)), "no date in row 5"),

@@ -18,7 +18,7 @@ from ukpjax._compare.fingerprints.fingerprint import Fingerprint
 from ukpjax._compare.representations import common_dtype, for_device, row_weights
 from ukpjax._compare.resolution import Health, check_factored
 from ukpjax._compare.routes import Embedded, Route
-from ukpjax._door import AnyArray, Named, aligned, checked_rows, fetched, is_concrete
+from ukpjax._door import AnyArray, Named, aligned, checked_rows, is_concrete
 from ukpjax._door.alignment import check_same_order, label_sums
 from ukpjax._linalg.batching import side_by_side, stacked
 from ukpjax._linalg.devices import check_memory, device_of
@@ -63,7 +63,7 @@ class Reference(Stored):
         return {"rep": self._rows, "_labels": self._labels} | self._settings()
 
     def __getstate__(self) -> dict[str, Any]:
-        return self._written() if self._is_single(self._rows, 2) else vars(self)
+        return self._written() if self._is_single(self._rows, 2) else dict(vars(self))
 
     @classmethod
     def _upgraded(cls, fields: dict[str, Any]) -> dict[str, Any]:
@@ -243,8 +243,7 @@ def comparison(
     else:
         frames = dict(zip(named, aligned(arrays), strict=True))
         sums = {f"`{name}`": label_sums(getattr(x, "index", None)) for name, x in frames.items()}
-        sums |= {f"`{name}`": fetched(rep._labels) for name, rep in frozen.items()}
-        check_same_order({name: own for name, own in sums.items() if is_concrete(own)})
+        check_same_order(sums | {f"`{name}`": rep._labels for name, rep in frozen.items()})
         held, given = [r._settings() for r in frozen.values()], options | {"lam": lam, "mask": mask}
         both_ways = (pair for s in held[1:] for pair in [(held[0], s), (s, held[0])])
         for ours, theirs in [(held[0], given), *both_ways]:

@@ -17,11 +17,9 @@ from ukpjax._compare.tolerance.refinement import Tolerance
 from ukpjax._door import AnyArray, Named, check_running
 from ukpjax._linalg.programs import compiled
 from ukpjax.kernels import Kernel
-from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.kernels._profiles import compiled_sqrt, safe_sqrt
 
 Representation = ArrayLike | Reference | Fingerprint
-
-_sqrt = compiled(safe_sqrt)
 
 
 def distance(
@@ -190,4 +188,4 @@ def between_fingerprints(
     squares = fingerprints.squared_distances(left, right)
     squares = squares / fingerprints.unrelated(left, right) if relative else squares
     squares = norms.integrated(squares, jnp.asarray(lam, squares.dtype)) if integrate else squares
-    return _sqrt(squares) if root else squares
+    return compiled_sqrt(squares) if root else squares

@@ -100,6 +100,8 @@ def refined(
         raise ValueError("Float32 cannot meet `tol` here. Put `jax.enable_x64()` around `grad`.")
     places = filter(None, [float64_device(device_of(whole.rows)), host_device()])
     place = next((p for p in places if 2 * needed <= (limit or free_memory(p))), None)
+    if place is None and np.isnan(jax.device_get(table.squares)).any():
+        return table  # `report` names the cause.
     if place is None:
         raise ValueError(
             f"Float32 rounding may be over {tol or 1e-3:g} of this distance, and there is too "

@@ -10,7 +10,6 @@ from ukpjax._door.notices import ResolutionWarning, listed, warn
 from ukpjax._door.options import (
     check_choice,
     check_count,
-    check_fraction,
     check_key,
     check_loss,
     check_mesh,
@@ -20,13 +19,6 @@ from ukpjax._door.options import (
     check_running,
     host_rng,
 )
-from ukpjax._door.representations import (
-    Tokens,
-    as_mask,
-    checked_labels,
-    checked_rows,
-    enumerated,
-    group_numbers,
-)
+from ukpjax._door.representations import Tokens, checked_labels, checked_rows, enumerated
 from ukpjax._door.schema import Schema, described
 from ukpjax._door.tables import is_table

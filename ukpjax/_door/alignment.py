@@ -7,6 +7,8 @@ from unicodedata import normalize
 
 import numpy as np
 
+from ukpjax._door.arrays import fetched, is_concrete
+
 _NEARLY_ALL = 0.85  # More labels in common with 0, 1, 2… than a usual training split has.
 _PRIME = 2**24 - 3  # Float32 holds every remainder, and a pytree of floats can be differentiated.
 
@@ -56,24 +58,25 @@ def label_order(ours: Any, theirs: Any) -> np.ndarray | None:
 
 
 def label_sums(index: Any, start: int = 0, before: Any = None) -> np.ndarray | None:
-    """Hashes that stand for a pandas index: of its labels, of their order, and of their kind.
+    """What stands for a pandas index: hashes of its labels and of their order, and their type.
 
     The last is 0 if they only count. The labels go on from `start` rows, whose sums are `before`.
     """
     if not hasattr(index, "nlevels"):
         return None
-    counted = _counts(index) or _counts(index, start)
-    rows = range(start, start + len(index))
-    hashes = [_hashed(label) for label in (map(str, rows) if counted else _spelled(index))]
-    kind = _hashed(folded(f"{index.dtype.kind} {index.name}")) * len(rows) * (not counted)
-    sums = sum(hashes), sum(row * own for row, own in zip(rows, hashes, strict=True)), kind
-    earlier = [0] * 3 if before is None else map(int, before)
-    return np.array([(a + b) % _PRIME for a, b in zip(sums, earlier, strict=True)], np.float32)
+    labels = [folded(str(label)) for label in index.to_flat_index()]
+    rows = [*map(str, range(start, start + len(labels)))]
+    counted = labels in (rows, [*map(str, range(len(labels)))])  # Each batch may count anew.
+    hashes = [zlib.crc32(label.encode(errors="replace")) for label in (rows if counted else labels)]
+    total, order, kind = (0, 0, 0) if before is None else map(int, before)
+    order += sum(row * own for row, own in enumerate(hashes, start))
+    kind = kind if counted else ord(index.dtype.kind)
+    return np.array([(total + sum(hashes)) % _PRIME, order % _PRIME, kind], np.float32)
 
 
 def check_same_order(named: dict[str, Any]) -> None:
     """Refuse rows that cannot be moved, if their `label_sums` show that they are not in pairs."""
-    known = {name: np.asarray(sums) for name, sums in named.items() if sums is not None}
+    known = {name: fetched(s) for name, s in named.items() if s is not None and is_concrete(s)}
     distinct = {tuple(sums): name for name, sums in reversed(known.items())}
     for (a, second), (b, first) in itertools.combinations(distinct.items(), 2):
         if a[1] != b[1] and (a[0] == b[0] or a[2] == b[2] != 0):
@@ -81,10 +84,6 @@ def check_same_order(named: dict[str, Any]) -> None:
                 f"{first} and {second} come from rows whose labels differ, if only in order. Give "
                 "both the same rows in one order, or no labels to pair them by position."
             )
-
-
-def _hashed(text: str) -> int:
-    return zlib.crc32(text.encode(errors="replace"))
 
 
 def folded(text: str) -> str:
@@ -96,8 +95,8 @@ def _spelled(index: Any) -> list[str]:
     return [folded(str(label)) for label in index.to_flat_index().to_series().astype(str)]
 
 
-def _counts(index: Any, start: int = 0) -> bool:
-    return index.dtype.kind in "iu" and np.array_equal(index, start + np.arange(len(index)))
+def _counts(index: Any) -> bool:
+    return index.dtype.kind in "iu" and np.array_equal(index, np.arange(len(index)))
 
 
 def _lagged(ours: Any, theirs: Any) -> bool:

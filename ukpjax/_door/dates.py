@@ -25,6 +25,7 @@ HEADING = re.compile(
 )
 _TIME_OF_DAY = re.compile(r"(?i)(\d+):(\d\d)(?::(\d\d[\d.]*))? ?([ap]m)?")
 _IN_LABEL = re.compile(r"(?<!\d)[12]\d{3}(?!\d)")
+_COUNT = re.compile(r"(?:^-)?\d{1,9}")
 
 Found = tuple[Times | None, list[str]]  # Times, and the columns that they came from.
 
@@ -113,7 +114,7 @@ def check_undated(table: Table, name: str, variables: Collection[str]) -> None:
     # Numbers without a name are pandas' own, which count down once a file is put oldest first.
     index = () if table.index is None else table.index[:1000]
     labels = [str(row) for row in index if isinstance(row, str) or table.index.name]
-    pairs = [*itertools.pairwise([*map(int, re.findall(r"\d{1,9}", label))] for label in labels)]
+    pairs = [*itertools.pairwise([*map(int, _COUNT.findall(label))] for label in labels)]
     if sum(a > b for a, b in pairs) > 2 * sum(a < b for a, b in pairs) + (len(pairs) < 8):
         raise ValueError(
             f"`{name}` seems to run back in time from the label {labels[0]!r}, which is no date. "
@@ -121,8 +122,8 @@ def check_undated(table: Table, name: str, variables: Collection[str]) -> None:
         )
     for i, heading in enumerate(headings) if headings[1:] and table.shape[0] > 4 else ():
         free = heading not in variables and table.kind(i) == "number"
-        steps = np.diff(table.read(i).values.astype(float)) if free else [0]
-        if steps[0] < 0 and np.allclose(steps, steps[0], 1e-4, 0):
+        falls = -np.diff(table.read(i).values.astype(float)) if free else np.zeros(1)
+        if falls.min() > 0 and np.mean(falls < 1.0001 * falls.min()) > 0.8:  # Some may be skipped.
             raise ValueError(
                 f"`{name}` counts down in {table.title(i)}, as times do from the newest row. Call "
                 "that column 'time'; or if it is a variable, pass `.to_numpy()`."

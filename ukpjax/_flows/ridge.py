@@ -21,7 +21,7 @@ from ukpjax._pytrees import Stored
 from ukpjax.kernels._base import Kernel, as_kernel
 from ukpjax.kernels._gram import Gram
 from ukpjax.kernels._measured import is_measured, nugget_scale
-from ukpjax.kernels._profiles import safe_sqrt
+from ukpjax.kernels._profiles import compiled_sqrt
 from ukpjax.solvers import Iterative, Posterior, Solver, Task, named
 
 _MATRICES_AT_ONCE = 6
@@ -96,7 +96,7 @@ class KernelRidge(Stored):
             return rows
         shift, scale = fetched((shift, scale))
         steps = _EPS / 2 * abs(shift) / scale * np.pad(finer, (0, len(shift) - len(finer)))
-        if is_concrete(steps) and steps.max() < 1e-5:
+        if is_concrete(steps) and (steps <= 1e-5 * (scale != 1)).all():  # Of a known spread.
             return rows
         with jax.ensure_compile_time_eval():
             felt = fetched(_is_felt(self.kernel, self.x, steps, self.nugget))
@@ -223,7 +223,4 @@ def unweighted(posterior: Posterior, roots: Array) -> Posterior:
 
 def root(squares: Any) -> Any:
     """The square root, with derivative 0 at 0. NumPy input stays in NumPy."""
-    return np.sqrt(squares) if isinstance(squares, np.ndarray) else _root(squares)
-
-
-_root = compiled(safe_sqrt)
+    return np.sqrt(squares) if isinstance(squares, np.ndarray) else compiled_sqrt(squares)

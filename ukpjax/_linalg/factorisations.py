@@ -63,6 +63,7 @@ def solve_triangular(
 
 
 def _invert_triangle(lower: Square) -> Square:
+    """By products where it can, which a threaded solve would slow. See `invert_triangle`."""
     n = len(lower)
     if n < 1000:
         return _trsm(lower, jnp.eye(n, dtype=lower.dtype))

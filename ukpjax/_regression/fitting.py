@@ -158,7 +158,7 @@ def _is_limited_by_rounding(problem: Problem, bars: Calibration) -> bool:
 def _in_double(
     problem: Problem, given: Any, declared: Any, seed: Any, single: Calibration
 ) -> Model | None:
-    """The fit in float64, if that is clearly better, inside a model that is valid in float32 too."""
+    """The fit in float64, if it is clearly better, inside a model that is valid in float32 too."""
     table = problem.table._replace(x=jax.device_get(problem.table.x))
     with in_float64():
         double = _posed(table, given, declared, problem.settings)
@@ -170,7 +170,7 @@ def _in_double(
     gains = bars.error < _WORTH * single.error
     if is_measured(double.dictionary):  # See `solved`.
         gains |= bars.spread.nugget < single.spread.nugget / 100
-    if not gains.any():
+    if not gains.any() or (~gains & (_WORTH * bars.error > single.error)).any():
         return None
     trained = precise.kernel, precise._path, precise._ridge.nugget
     arrays, rest = eqx.partition(trained, eqx.is_array)

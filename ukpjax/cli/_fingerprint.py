@@ -51,7 +51,6 @@ def run(args: argparse.Namespace) -> None:
     if array.ids:
         import pandas as pd
 
-        ids = pd.Index(array.ids(), name=array.id_name)
-        result = dataclasses.replace(result, _labels=label_sums(ids))
+        result = dataclasses.replace(result, _labels=label_sums(pd.Index(array.ids())))
     storage.save(output, result)
     print(f"Saved the fingerprint of {result.rows} rows to {output}")

@@ -9,10 +9,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from ukpjax._linalg.programs import compiled
+
 
 def safe_sqrt(t: Array) -> Array:
     """The square root, with slope 0 at 0. NaN stays NaN."""
     return jnp.where(t <= 0, 0, jnp.sqrt(jnp.where(t <= 0, 1, t)))
+
+
+compiled_sqrt = compiled(safe_sqrt)
 
 
 @jax.custom_jvp

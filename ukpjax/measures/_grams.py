@@ -4,7 +4,6 @@ from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from ukpjax._compare.blocks import Measure
@@ -12,7 +11,7 @@ from ukpjax._compare.representations import unit
 from ukpjax._compare.routes import Route
 from ukpjax._linalg.batching import each_pair
 from ukpjax._linalg.products import add_diagonal, matmul, packed, squared_overlap
-from ukpjax.kernels._base import SharingKernel
+from ukpjax.kernels._base import Constant, SharingKernel
 from ukpjax.kernels._pairs import Pairs
 from ukpjax.kernels._profiles import safe_sqrt
 from ukpjax.solvers.features import Features
@@ -103,8 +102,7 @@ class NegativeDistance(SharingKernel):
     def _evaluate(self, pairs: Pairs) -> Array:
         return -safe_sqrt(pairs.squared)
 
-    def _shiftable(self, width: int) -> np.ndarray:
-        return np.ones(width, bool)
+    _shiftable = Constant._shiftable
 
 
 class RidgeCCA(_InnerProduct):

@@ -367,8 +367,7 @@ def _check_comparable(fps: Sequence[Fingerprint], others: Sequence[Fingerprint] 
                     f"Fingerprints 0 and {i} cannot be compared: their `{name}` differs ({ours} "
                     f"against {theirs}). Make both from the same inputs with the same settings."
                 )
-    if is_concrete(everyone):
-        check_same_order({f"Fingerprint {i}": fp._labels for i, fp in enumerate(everyone)})
+    check_same_order({f"Fingerprint {i}": fp._labels for i, fp in enumerate(everyone)})
     if not any(all(fp._serves(one.normalize) for fp in everyone) for one in everyone):
         i = next(i for i, fp in enumerate(everyone) if fp.normalize != first.normalize)
         raise ValueError(
