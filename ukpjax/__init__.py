@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from ukpjax._regression.model import Candidate, Model
     from ukpjax.storage import learn_with_checkpoints, load, save
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Comparing representations.
 __all__ = ["Reference", "alignment_loss", "distance", "pairwise", "reference", "squared_distance"]

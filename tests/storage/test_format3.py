@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import ukpjax
@@ -15,7 +16,13 @@ from ukpjax._regression.classifier import fit_classifier
 
 FOLDER, KEY = Path(__file__).with_name("format3"), jax.random.key(0)
 SMOOTH = K.SmoothAdditive([0.7, 1.3], [1.0, 3.0])
+FRAME = pd.DataFrame(X, [f"Row {i}" for i in range(len(X))])
+SKETCHED = {"size": 16, "rank": 8, "lam": 1.0}
 CHANGED = {
+    "labelled-fingerprint": (
+        lambda: ukpjax.fingerprint(FRAME, **SKETCHED),
+        lambda stored: ukpjax.distance(stored, ukpjax.fingerprint(FRAME**3, **SKETCHED)),
+    ),
     "smooth-additive": (lambda: SMOOTH, lambda kernel: kernel(QUERIES)),
     "noise-free-model": (
         lambda: ukpjax.fit(X, Y, SMOOTH, key=KEY),
