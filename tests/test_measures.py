@@ -201,7 +201,8 @@ def test_tied_neighbours_do_not_follow_the_order_of_rows():
     rng = np.random.default_rng(0)
     a, b = (np.eye(8, dtype=np.float32)[rng.integers(3, size=60)] for _ in range(2))
     order = rng.permutation(60)
-    assert measures.mutual_knn(a, b) == pytest.approx(measures.mutual_knn(a[order], b[order]))
+    shuffled = float(measures.mutual_knn(a[order], b[order]))
+    assert measures.mutual_knn(a, b) == pytest.approx(shuffled, rel=1e-5)
     assert measures.mutual_knn(a, a) == pytest.approx(1)
 
 

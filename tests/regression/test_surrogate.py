@@ -96,3 +96,24 @@ def test_no_noise_interpolates_and_bears_a_repeated_row():
     mean, std = model.update(X[:3], Y[:3]).predict(X[:N], return_std=True)
     np.testing.assert_allclose(mean, Y[:N], atol=0.01)
     assert std.max() < 0.02 * Y.std()
+
+
+@pytest.mark.parametrize("double", [True, False])
+@pytest.mark.parametrize("family", [kernels.Gaussian, kernels.Matern52])
+def test_crowded_noise_free_updates_stay_accurate_and_covered(family, double):
+    def exact(x):
+        return np.sin(3 * x[:, 0]) * np.exp(x[:, 1])
+
+    covered = []
+    for rng in map(np.random.default_rng, range(3)):
+        x, queries, spread = (rng.uniform(size=(n, 2)) for n in (30, 200, 130))
+        crowd = 0.5 + 10 ** rng.uniform(-5, -1, (60, 1)) * rng.normal(size=(60, 2))
+        with jax.enable_x64(double):
+            model = ukpjax.fit(x, exact(x), family(np.ones(2)), key=KEY, noise=0)
+            model = jax.tree.map(lambda a: a, model)  # Without any float64 fit of its own.
+            new = np.vstack([crowd, spread])
+            mean, std = model.update(new, exact(new)).predict(queries, return_std=True)
+        errors = np.abs(mean - exact(queries))
+        assert np.sqrt(np.mean(errors**2)) < (1e-3 if double else 0.03)
+        covered.append(errors < 2 * std)
+    assert np.mean(covered) > 0.9

@@ -152,7 +152,10 @@ def given_by(name, sample):
 @pytest.mark.parametrize("name", SAMPLES)
 def test_a_sample_loads_and_gives_what_it_gave(name):
     sample, expected = pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
-    np.testing.assert_allclose(given := given_by(name, sample), expected, rtol=2e-3, atol=1e-4)
+    slack = 1e-4 + 2e-3 * np.abs(expected)
+    if name == "model":  # Free of noise: rounding moves its σ, and `update` allows for that.
+        slack[12:15], slack[18:21] = 2e-3, 0.01
+    np.testing.assert_array_less(np.abs((given := given_by(name, sample)) - expected), slack)
     np.testing.assert_array_equal(
         given_by(name, pickle.loads(again := pickle.dumps(sample))), given
     )
@@ -160,7 +163,7 @@ def test_a_sample_loads_and_gives_what_it_gave(name):
     assert modules <= {b"_pickles", b"sklearn", b"losses", b"_functions"}
     if not hasattr(sample, "get_params"):
         saved = ukpjax.load(FOLDER / f"{name}.ukp")
-        np.testing.assert_allclose(given_by(name, saved), expected, rtol=2e-3, atol=1e-4)
+        np.testing.assert_array_less(np.abs(given_by(name, saved) - expected), slack)
 
 
 def numbers_in(result):

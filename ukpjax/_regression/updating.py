@@ -20,6 +20,9 @@ from ukpjax._linalg.programs import compiled
 from ukpjax.kernels._measured import nugget_scale
 
 _AT_ONCE = 16
+_DOUBT = (
+    128  # Units of rounding. A quarter of that is stable too, but may claim too small an error.
+)
 
 
 def updated(
@@ -58,14 +61,16 @@ def _absorbed(ridge: KernelRidge, counts: Array, x: Array, y: Array, nugget: Arr
     places = jnp.where(jnp.arange(len(x)) < count, used + jnp.arange(len(x)), size)
     support, kernel = jnp.asarray(ridge.x).at[places].set(x, mode="drop"), ridge.kernel  # type: ignore[arg-type]
     crosses, priors = kernel(x, support), kernel.diag(x)
-    sizes = nugget_scale(kernel, x)
+    sizes, diagonal = nugget_scale(kernel, x), kernel.diag(support)
 
     def of_group(whitener: Array, weights: Array, energy: Array, y: Array, nugget: Array) -> tuple:
         def absorb(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
             whitener, weights, energy = state
             seen = matmul(whitener, crosses[i])
-            # Rounding leaves a variance this uncertain, and dividing by less would magnify it.
-            rounding = 4 * jnp.finfo(x.dtype).eps * priors[i]
+            # The new row sums earlier ones, which are huge and cancel where rows crowd. Rounding
+            # leaves a variance this uncertain, and dividing by less would magnify it at each step.
+            summed = matmul(jnp.square(seen), matmul(jnp.square(whitener), diagonal))
+            rounding = jnp.finfo(x.dtype).eps * (4 * priors[i] + _DOUBT * summed)
             latent = jnp.maximum(priors[i] - jnp.square(seen).sum(), rounding)
             variance = latent + sizes[i] * nugget[0]
             present = ~jnp.isnan(y[i]).any()

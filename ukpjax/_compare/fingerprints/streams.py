@@ -252,7 +252,7 @@ class _Layer:
                 "or fill such rows, in the same way for every representation."
             )
         unit, self._start, self._filled = unit * float(peak), self._start + count, 0
-        return Chunk(values, unit, count), _Summary._make(unit * np.float64(p) for p in parts)
+        return Chunk(values, unit, count), _Summary._make(unit * p.astype(float) for p in parts)
 
 
 def rescaled(chunk: Chunk, centre: Float[np.ndarray, " width"], scale: float) -> Array:
