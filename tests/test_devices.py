@@ -167,7 +167,8 @@ def assert_match(children, files, expected):
         with np.load(file) as found:
             for name, value in expected.items():
                 assert np.abs(value).max() > 0, name
-                tolerance = 1e-3 * np.abs(value).max()
+                # Rounding turns deflation's basis, and its gradient is only promised to about 1%.
+                tolerance = (5e-3 if name.startswith("tol by") else 1e-3) * np.abs(value).max()
                 np.testing.assert_allclose(found[name], value, atol=tolerance, err_msg=name)
 
 
