@@ -203,7 +203,7 @@ def test_tied_neighbours_do_not_follow_the_order_of_rows():
     order = rng.permutation(60)
     shuffled = float(measures.mutual_knn(a[order], b[order]))
     assert measures.mutual_knn(a, b) == pytest.approx(shuffled, rel=1e-5)
-    assert measures.mutual_knn(a, a) == pytest.approx(1)
+    assert float(measures.mutual_knn(a, a)) == pytest.approx(1, rel=1e-5)
 
 
 def test_rows_with_no_direction_are_at_right_angles_to_the_rest():

@@ -117,7 +117,7 @@ class KernelFlowRegressor(MultiOutputMixin, RegressorMixin, _KernelFlow):
         """Learn the kernel and the predictor from `X` (n, d) and `y` (n,) or (n, k)."""
         x, y, options = self._examples(X, y, sample_weight)
         check_present(y)
-        named = as_spelled(y, "y") if is_table(y) and np.prod(y.shape[1:]) > 1 else None
+        named: Any = as_spelled(y, "y") if is_table(y) and np.prod(y.shape[1:]) > 1 else None
         y = as_floats(as_spelled(y, "y"), "y") if is_table(y) else y
         y = _checked_targets(x, y, self, multi_output=True, y_numeric=True)
         with in_float64():
