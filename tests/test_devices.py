@@ -21,7 +21,6 @@ from jax.sharding import AxisType
 
 import ukpjax
 from ukpjax import kernels, measures
-from ukpjax._linalg.programs import Effort, _hurry
 
 LOOPBACK = "127.0.0.1"
 # Gloo listens on the host name's address, and JAX has no setting for that. This prefix runs a
@@ -144,11 +143,10 @@ def on_loopback():
 
 def launch(root, devices, *arguments, prefix=()):
     flags = f"--xla_force_host_platform_device_count={devices}"
-    if unoptimised := jax.config.read("jax_disable_most_optimizations"):
-        flags += "".join(f" --{name}=false" for name in _hurry(Effort.HURRIED) or ())
     settings = {"XLA_FLAGS": flags, "JAX_PLATFORMS": "cpu", "PYTHONPATH": str(root)}
     # Processes must compile in step, which a cache that only one of them finds would upset.
     settings["JAX_ENABLE_COMPILATION_CACHE"] = "false"
+    unoptimised = jax.config.read("jax_disable_most_optimizations")
     settings["JAX_DISABLE_MOST_OPTIMIZATIONS"] = str(unoptimised)
     # A proxy would be asked to reach the loopback address.
     inherited = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
@@ -167,8 +165,7 @@ def assert_match(children, files, expected):
         with np.load(file) as found:
             for name, value in expected.items():
                 assert np.abs(value).max() > 0, name
-                # Rounding turns deflation's basis, and its gradient is only promised to about 1%.
-                tolerance = (5e-3 if name.startswith("tol by") else 1e-3) * np.abs(value).max()
+                tolerance = 1e-3 * np.abs(value).max()
                 np.testing.assert_allclose(found[name], value, atol=tolerance, err_msg=name)
 
 

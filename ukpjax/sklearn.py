@@ -117,11 +117,12 @@ class KernelFlowRegressor(MultiOutputMixin, RegressorMixin, _KernelFlow):
         """Learn the kernel and the predictor from `X` (n, d) and `y` (n,) or (n, k)."""
         x, y, options = self._examples(X, y, sample_weight)
         check_present(y)
-        named: Any = as_spelled(y, "y") if is_table(y) and np.prod(y.shape[1:]) > 1 else None
-        y = as_floats(as_spelled(y, "y"), "y") if is_table(y) else y
+        table: Any = as_spelled(y, "y") if is_table(y) else None
+        y = as_floats(table, "y") if table else y
         y = _checked_targets(x, y, self, multi_output=True, y_numeric=True)
         with in_float64():
-            self.model_ = fit(x, y if named is None else named, **options)
+            # Several outputs keep their names, by which `score` and `update` match them.
+            self.model_ = fit(x, table if table and table.width > 1 else y, **options)
         self.kernel_ = self.model_.kernel
         return self
 

@@ -63,7 +63,7 @@ def solve_triangular(
 
 
 def _invert_triangle(lower: Square) -> Square:
-    """By products where it can, which a threaded solve would slow. See `invert_triangle`."""
+    """`L⁻¹` with its corner from products alone. `invert_triangle` solves for that instead."""
     n = len(lower)
     if n < 1000:
         return _trsm(lower, jnp.eye(n, dtype=lower.dtype))

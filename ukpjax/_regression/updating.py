@@ -20,9 +20,7 @@ from ukpjax._linalg.programs import compiled
 from ukpjax.kernels._measured import nugget_scale
 
 _AT_ONCE = 16
-_DOUBT = (
-    128  # Units of rounding. A quarter of that is stable too, but may claim too small an error.
-)
+_DOUBT = 128  # Units of rounding. With 32 it is stable too, but may claim too small an error.
 
 
 def updated(

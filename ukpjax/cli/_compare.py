@@ -56,6 +56,8 @@ def run(args: argparse.Namespace) -> None:
     saved = [path for path in args.files if storage.is_saved(path)]
     result = _between_fingerprints(saved, args) if saved else _between_arrays(args)
     names, distances = result["names"], result["distances"]
+    if not np.isfinite(distances).all():
+        raise ValueError("the distances are not finite. Raise --lam, or let rows be normalised.")
 
     if args.output:
         rows = ([name, *row] for name, row in zip(names, distances, strict=True))

@@ -188,16 +188,17 @@ class _Layer:
         self.origin: Any = None
         self._buffer: Any = None
         self.labels: np.ndarray | None = None
+        self._first_pass = True
         self._start = self._filled = 0
 
     def chunks(self, batch: Any) -> Iterator[tuple[Chunk, _Summary]]:
         """Those that `batch` completes; at the `_END` of a pass, what is left."""
-        if hasattr(batch, "iloc"):
+        if self._first_pass and hasattr(batch, "iloc"):
             self.labels = label_sums(batch.index, self._start + self._filled, self.labels)
         if batch is _END:
             if self._filled:
                 yield self._emptied()
-            self._start, self._buffer = 0, None
+            self._start, self._buffer, self._first_pass = 0, None, False
         elif isinstance(batch, jax.Array) or not len(getattr(batch, "shape", ())):
             yield from self._taking(as_rows(batch, self._name, finite=False))
         else:  # On the host it is cut, so that converting a piece is cheap.
